@@ -1,0 +1,145 @@
+import { Command, CommanderError, Option } from "commander";
+import { description, version } from "../../package.json";
+import { integer } from "../config/kinds.ts";
+import { ConfigError, loadSettings, serviceLinkVariables } from "../config/load.ts";
+import { describeDefault, flagOf, namesOf, type Parameter, parameters, type Settings } from "../config/parameters.ts";
+import { escapeControls, log } from "../metrics/log.ts";
+
+const FAILURE = 1;
+const USAGE = 2;
+
+/** Runs the command line. `argv` is as process.argv has it: the arguments start at its third item. */
+export async function runProgram(argv: string[]): Promise<void> {
+  try {
+    await buildProgram().parseAsync(argv, { from: "node" });
+  } catch (error) {
+    // Commander also throws once it has printed the help or the version.
+    if (error instanceof CommanderError && error.exitCode === 0) return;
+    console.error(`slotless: ${escapeControls(messageOf(error).replace(/\s*\n\s*/g, " "))}`);
+    process.exit(error instanceof CommanderError || error instanceof ConfigError ? USAGE : FAILURE);
+  }
+}
+
+function messageOf(error: unknown): string {
+  if (!(error instanceof CommanderError)) return error instanceof Error ? error.message : String(error);
+  // Commander quotes an unknown option whole, and its value may be a password.
+  return error.message.replace(/^error: /, "").replace(/^(unknown option '(?:--[\w-]*|-.)).*'/s, "$1'");
+}
+
+function buildProgram(): Command {
+  const program = new Command("slotless")
+    .description(description)
+    .usage("[command] [options]")
+    .version(version)
+    .exitOverride()
+    .configureOutput({ outputError: () => {} })
+    .addHelpText(
+      "afterAll",
+      "\nEach parameter is a flag (--log-level), a variable (SLOTLESS_LOG_LEVEL) and a key of the\nconfig file (log_level), in that order of precedence. `slotless --help` lists them.",
+    );
+
+  // The program's options are recognised before and after a subcommand's name.
+  const options = parameters.flatMap((parameter) =>
+    namesOf(parameter).map((name) => [name, optionFor(parameter, name)] as const),
+  );
+  for (const [, option] of options) program.addOption(option);
+  const flags = (): Record<string, unknown> =>
+    Object.fromEntries(
+      options
+        .map(([name, option]) => [name, program.getOptionValue(option.attributeName())])
+        .filter(([, given]) => given !== undefined),
+    );
+
+  function settings(): Settings {
+    const loaded = loadSettings(flags());
+    log.level = loaded.log_level;
+    const ignored = serviceLinkVariables(process.env);
+    if (ignored.length > 0)
+      log.info({ ignored }, "these variables describe a Kubernetes service, and are not parameters");
+    return loaded;
+  }
+
+  program
+    .command("demo")
+    .description("serve a temporary local cluster of three shards")
+    .option("--replicas <n>", "replicas for each shard", parseReplicas, 0)
+    .action(async ({ replicas }) => {
+      const { demo } = await import("./demo.ts");
+      await demo({ flags: flags(), replicas });
+    });
+
+  program
+    .command("check")
+    .description("validate the configuration and reach every node")
+    .action(async () => {
+      const { check } = await import("./check.ts");
+      await check(settings());
+    });
+
+  program
+    .command("top")
+    .description("watch a running proxy")
+    .argument("[url]", "the proxy", "redis://127.0.0.1:6379")
+    .option("--once", "print one view and exit", false)
+    .action(async (url, { once }) => {
+      const [stray] = Object.keys(flags());
+      if (stray) throw new ConfigError(`top does not take ${flagOf(stray)}: name the proxy as redis://host:port`);
+      const { top } = await import("./top.ts");
+      await top({ url, once });
+    });
+
+  program
+    .command("migrate")
+    .description("move stored keys to where the configured pins put them")
+    .option("--dry-run", "report what would move, and change nothing", false)
+    .option("--replace", "overwrite a key that is in the way", false)
+    .action(async ({ dryRun, replace }) => {
+      const { migrate } = await import("./migrate.ts");
+      await migrate(settings(), { dryRun, replace });
+    });
+
+  program
+    .command("import")
+    .description("copy every database of a standalone Redis into the backend")
+    .argument("<url>", "the server to copy from")
+    .option("--replace", "overwrite a key that is in the way", false)
+    .action(async (url, { replace }) => {
+      const { importFrom } = await import("./import.ts");
+      await importFrom(settings(), url, { replace });
+    });
+
+  // Set last, or the subcommands would inherit it.
+  return program
+    .helpCommand(true)
+    .allowExcessArguments()
+    .action(async () => {
+      if (program.args.length > 0) {
+        const names = program.commands.map((command) => command.name()).join(", ");
+        throw new ConfigError(
+          `unexpected argument: the commands are ${names}, and each backend URL follows its own --backend`,
+        );
+      }
+      const { serve } = await import("./serve.ts");
+      const { stopped } = await serve(settings);
+      await stopped;
+      process.exit(0);
+    });
+}
+
+function optionFor(parameter: Parameter, name: string): Option {
+  const initial = describeDefault(parameter);
+  const note = parameter.separator ? " (repeatable)" : initial && ` (default: ${initial})`;
+  const option = new Option(`${flagOf(name)} <${parameter.kind.placeholder}>`, parameter.description + note);
+  return option.hideHelp(name !== parameter.name).argParser((given: string, earlier: string | string[] = []) => {
+    // Commander would take the next flag as the value: `--pin --dry-run` must not run a real migration.
+    if (/^--[a-z]/.test(given)) throw new ConfigError(`${flagOf(name)} needs a value: ${parameter.kind.allowed}`);
+    return parameter.separator ? [earlier, given].flat() : given;
+  });
+}
+
+function parseReplicas(given: string): number {
+  const kind = integer(0, 5);
+  const replicas = kind.parse(given);
+  if (replicas === undefined) throw new ConfigError(`--replicas must be ${kind.allowed}`);
+  return replicas;
+}

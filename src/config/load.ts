@@ -1,0 +1,129 @@
+import { readAccounts } from "./accounts.ts";
+import { parseBackends } from "./backend-url.ts";
+import { ConfigError } from "./config-error.ts";
+import { ConfigFile } from "./config-file.ts";
+import { path } from "./kinds.ts";
+import {
+  defaultSettings,
+  findParameter,
+  flagOf,
+  type Parameter,
+  parameters,
+  parseValue,
+  type Settings,
+  type Value,
+} from "./parameters.ts";
+import { backendTls, listenerTls } from "./tls.ts";
+
+export { ConfigError };
+
+type Environment = Record<string, string | undefined>;
+
+/** A parameter as one source gives it. The label is what errors call it: its flag, variable, or line and key. */
+interface Entry {
+  name: string;
+  label: string;
+  given: unknown;
+}
+
+const PREFIX = "SLOTLESS_";
+
+/** A flag beats a variable, which beats the file, which beats the default. All are checked, even those that lose. */
+export function loadSettings(flags: Record<string, unknown>, env: Environment = process.env): Settings {
+  const overrides = { ...fromEnvironment(env), ...fromFlags(flags) };
+  const settings = { ...defaultSettings(), ...(overrides.config ? fromFile(overrides.config) : {}), ...overrides };
+  checkTogether(settings);
+  return settings;
+}
+
+/** The variables that Kubernetes sets in every pod for a service whose name starts with "slotless". They are ignored. */
+export function serviceLinkVariables(env: Environment): string[] {
+  return Object.keys(env).filter(
+    (name) =>
+      name.startsWith(PREFIX) &&
+      (/_SERVICE_(HOST|PORT(_\w+)?)$|_PORT_\d+_(TCP|UDP|SCTP)(_ADDR|_PORT|_PROTO)?$/.test(name) ||
+        (name.endsWith("_PORT") && /^(tcp|udp|sctp):\/\//.test(env[name] ?? ""))),
+  );
+}
+
+function fromFlags(flags: Record<string, unknown>): Partial<Settings> {
+  const present = Object.entries(flags).filter(([, given]) => given !== undefined);
+  return parseEntries(present.map(([name, given]) => ({ name, label: flagOf(name), given })));
+}
+
+function fromEnvironment(env: Environment): Partial<Settings> {
+  const ignored = new Set(serviceLinkVariables(env));
+  const entries: Entry[] = [];
+  for (const [label, text] of Object.entries(env)) {
+    // A template leaves a variable empty when it has no value for it, which must not undo the file's setting.
+    if (!label.startsWith(PREFIX) || !text || ignored.has(label)) continue;
+    const name = label.slice(PREFIX.length);
+    const separator = findParameter(name)?.separator;
+    entries.push({ name, label, given: separator ? text.split(separator).filter((item) => item !== "") : text });
+  }
+  return parseEntries(entries);
+}
+
+function fromFile(filePath: string): Partial<Settings> {
+  const file = new ConfigFile(filePath);
+  const entries = Object.entries(file.values)
+    .filter(([name]) => name !== "accounts")
+    .map(([name, given]) => {
+      const label = `${file.locate(name)}: ${name}`;
+      const parameter = findParameter(name);
+      if (parameter?.name === "config") throw new ConfigError(`${label} cannot be set in the file`);
+      const isPath = parameter?.kind === path && typeof given === "string" && given !== "";
+      return { name, label, given: isPath ? file.resolve(given) : given };
+    });
+  return { ...parseEntries(entries), accounts: readAccounts(file) };
+}
+
+function parseEntries(entries: Entry[]): Partial<Settings> {
+  const values: Record<string, Value> = {};
+  for (const { name, label, given } of entries) {
+    const parameter = findParameter(name);
+    if (parameter === undefined) throw new ConfigError(`${label} is not a parameter: ${adviceFor(name)}`);
+    if (parameter.name in values) throw new ConfigError(`${label} sets ${parameter.name} a second time`);
+    values[parameter.name] = parameter.separator
+      ? [...new Set([given].flat().map((item) => parseItem(parameter, item, label)))]
+      : parseItem(parameter, given, label);
+  }
+  return values;
+}
+
+function parseItem(parameter: Parameter, given: unknown, label: string) {
+  // TOML reads 0x10 and 1_000 as numbers, so as a password or a prefix their spelling is already lost.
+  const wantsText = typeof parameter.kind.parse("1") === "string";
+  if (typeof given === "object" || (wantsText && typeof given !== "string")) {
+    throw new ConfigError(`${label} must be ${parameter.kind.allowed}, as one value${wantsText ? " in quotes" : ""}`);
+  }
+  return parseValue(parameter, String(given), label);
+}
+
+function adviceFor(unknown: string): string {
+  const name = unknown.toLowerCase().replaceAll("-", "_");
+  if (/^(accounts?|password|requirepass)(_|$)/.test(name)) return "accounts go in the config file, as [accounts.NAME]";
+  const near = parameters.filter((parameter) => parameter.name.startsWith(name.slice(0, 4)));
+  const hint = near.length > 0 ? `did you mean ${near.map((parameter) => parameter.name).join(" or ")}? ` : "";
+  return `${hint}\`slotless --help\` lists them all`;
+}
+
+function checkTogether(settings: Settings): void {
+  const { password } = parseBackends(settings.backend);
+  listenerTls(settings);
+  backendTls(settings);
+
+  const beyond = settings.pin_database.find((database) => database >= settings.databases);
+  if (beyond !== undefined) {
+    throw new ConfigError(`pin_database must be below databases (${settings.databases}), not ${beyond}`);
+  }
+
+  const isLoopback = /^(127(\.\d+){3}|::1|localhost)$/.test(settings.bind);
+  const isProtected = password !== "" || settings.accounts.length > 0 || settings.tls_ca_file !== "";
+  if (!isLoopback && !isProtected && !settings.allow_unauthenticated) {
+    throw new ConfigError(
+      `bind ${settings.bind} would let anyone who can reach it use the backend without a password: ` +
+        "add an account to the config file, or give --allow-unauthenticated 1",
+    );
+  }
+}

@@ -1,0 +1,54 @@
+import { isatty } from "node:tty";
+import pino from "pino";
+
+const STDERR = 2;
+
+/** Clients' text must not move the cursor, reorder a line or start a new one. */
+export function escapeControls(text: string): string {
+  return text.replace(
+    /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu,
+    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
+
+function readable(json: string): string {
+  const { time, level, msg = "", ...fields } = JSON.parse(json);
+  const details = Object.entries(fields).map(([name, value]) => ` ${name}=${JSON.stringify(value)}`);
+  const clock = new Date(time).toTimeString().slice(0, 8);
+  return `${escapeControls(`${clock} ${String(level).toUpperCase().padEnd(5)} ${msg}${details.join("")}`)}\n`;
+}
+
+const stderr = pino.destination({ fd: STDERR, sync: true });
+// A full disk or a closed terminal loses log lines; it must not stop the proxy.
+stderr.on("error", () => {});
+
+/** Each thread has its own, and sets its own level. */
+export const log = pino(
+  {
+    base: null,
+    timestamp: pino.stdTimeFunctions.isoTime,
+    formatters: { level: (level) => ({ level }) },
+    hooks: isatty(STDERR) ? { streamWrite: readable } : {},
+  },
+  stderr,
+);
+
+const MAX_THROTTLED_KEYS = 1024;
+const quietUntil = new Map<number | bigint, number>();
+
+/** True when a line with this key was let through in the last `intervalMs`, so this one should be dropped. */
+export function throttled(key: string, intervalMs: number): boolean {
+  const now = performance.now();
+  // A key may hold a client's text, of any length.
+  const id = Bun.hash(key);
+  if (now < (quietUntil.get(id) ?? 0)) return true;
+  quietUntil.delete(id);
+  if (quietUntil.size >= MAX_THROTTLED_KEYS) {
+    const [[oldest, until]] = quietUntil;
+    // Evicting a live key would let a flood of distinct keys through.
+    if (now < until) return true;
+    quietUntil.delete(oldest);
+  }
+  quietUntil.set(id, now + intervalMs);
+  return false;
+}
