@@ -1,0 +1,227 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Control } from "../backend/control/control.ts";
+import type { Settings } from "../config/parameters.ts";
+import { log } from "../metrics/log.ts";
+import { type Layout, Mapping } from "./mapping.ts";
+import {
+  conflictWith,
+  displaced,
+  isEmptyRange,
+  isTransparent,
+  RecordError,
+  type RecordState,
+  type StoredRecord,
+  sameLayout,
+  sortedNumbers,
+  UnreadableRecord,
+} from "./record.ts";
+import { decideLayout, type Start, type StartOptions } from "./record-start.ts";
+import { isDenied, NOTICE_MS, POLL_MS, updateRecord } from "./record-store.ts";
+import { survey } from "./record-survey.ts";
+import { RECORD_KEY, RECORD_SLOT } from "./stored-names.ts";
+
+const RETRY_MS = 250;
+
+// Inside a script, SELECT does not change the connection's database.
+const HAS_DATABASES = "#!lua flags=no-writes\nreturn redis.pcall('SELECT', 1).ok and 1 or 0";
+
+/** Holds one proxy to the backend's record of the key mapping. It lives on the main thread. */
+export class RecordKeeper {
+  readonly layout: Layout;
+  state: RecordState;
+  readonly #control: Control;
+  readonly #readOnly: boolean;
+  readonly #hadOneDatabase: boolean;
+  readonly #closing = new AbortController();
+  /** The last one seen, which is what goes back when it vanishes: a stale proxy must not bring back its own layout. */
+  #record: StoredRecord;
+  /** Databases to add to the record. */
+  readonly #noted = new Set<number>();
+  #onChange: (state: RecordState) => void = () => {};
+  #running: Promise<unknown> = Promise.resolve();
+  #queued: Promise<RecordState> | null = null;
+  #recounting = false;
+  #checkedLayout: Layout;
+
+  /**
+   * Decides the layout. Waits while the record cannot be read, and throws, naming the fix, when serving would hide
+   * data. With `readOnly` it neither writes nor waits.
+   */
+  static async open(control: Control, settings: Settings, options: StartOptions = {}): Promise<RecordKeeper> {
+    if (!control.facts.cluster && settings.pin.length + settings.pin_database.length > 0) {
+      log.info("pins are ignored: the backend is not a cluster, so all keys already work together");
+    }
+    let logged = "";
+    for (;;) {
+      try {
+        const start = await decideLayout(control, settings, options);
+        if (control.facts.databases > 1 && !start.record.layout.native) {
+          log.info("databases stay prefixed, as the data is; 'slotless migrate' moves it to the backend's own");
+        }
+        return new RecordKeeper(control, start, options.readOnly ?? false);
+      } catch (error) {
+        const { message } = error as Error;
+        if (error instanceof UnreadableRecord) throw new RecordError(`${message} (the record is ${RECORD_KEY})`);
+        if (isDenied(error)) {
+          throw new RecordError(`the backend's user needs INFO and SCAN, to check that no key is hidden (${message})`);
+        }
+        if (error instanceof RecordError || options.readOnly || options.signal?.aborted) throw error;
+        if (message !== logged) log.warn({ reason: message }, "waiting to check the backend's key mapping");
+        logged = message;
+        await sleep(RETRY_MS, undefined, { signal: options.signal });
+      }
+    }
+  }
+
+  private constructor(control: Control, { record, lateCheck }: Start, readOnly: boolean) {
+    this.#control = control;
+    this.#readOnly = readOnly;
+    this.#hadOneDatabase = control.facts.databases === 1;
+    this.#record = record;
+    this.layout = record.layout;
+    this.#checkedLayout = record.layout;
+    this.state = { databasesInUse: record.databasesInUse, conflict: null };
+    lateCheck?.catch((error: Error) => {
+      if (error instanceof RecordError) this.#refuseEverything(error.message);
+      else this.#warn(error, "could not finish checking the backend for hidden keys");
+    });
+  }
+
+  /** Polls the record, which also keeps it from looking idle to the backend's eviction. */
+  watch(onChange: (state: RecordState) => void): void {
+    this.#onChange = onChange;
+    if (!isTransparent(this.layout)) void this.#poll();
+  }
+
+  /** Comes before the first write to a prefixed database. Rejects when the note could not be made. */
+  async note(database: number): Promise<RecordState> {
+    if (this.layout.native) return this.state;
+    this.#noted.add(database);
+    try {
+      const state = await this.refresh();
+      if (!state.databasesInUse.includes(database)) throw new RecordError(state.conflict?.reason);
+      return state;
+    } finally {
+      this.#noted.delete(database);
+    }
+  }
+
+  /** Reads the record now, and writes it back if it is gone. Callers share a read, but never one already begun. */
+  refresh(): Promise<RecordState> {
+    if (isTransparent(this.layout) || this.#readOnly) return Promise.resolve(this.state);
+    if (this.#queued === null) {
+      this.#queued = this.#running.then(() => {
+        this.#queued = null;
+        return this.#synchronize();
+      });
+      this.#running = this.#queued.catch(() => {});
+    }
+    return this.#queued;
+  }
+
+  close(): void {
+    this.#closing.abort();
+  }
+
+  async #poll(): Promise<void> {
+    let failing = false;
+    while (await sleep(POLL_MS, true, { signal: this.#closing.signal }).catch(() => false)) {
+      try {
+        await this.refresh();
+        failing = false;
+      } catch (error) {
+        if (!failing) this.#warn(error as Error, "cannot check the backend's record of the key mapping");
+        failing = true;
+      }
+    }
+  }
+
+  async #synchronize(): Promise<RecordState> {
+    let vanished = false;
+    try {
+      const record = await updateRecord(this.#control, async (current) => {
+        vanished = current === null;
+        if (vanished && (await this.#recordWasRetired())) return null;
+        const record = current ?? this.#record;
+        if (record.layout.native) return record;
+        // A failover can undo a note, and another proxy can write back a record that lacks it.
+        const databasesInUse = sortedNumbers(record.databasesInUse, this.state.databasesInUse, this.#noted);
+        return { ...record, databasesInUse };
+      });
+      this.#adopt(record ?? { layout: { ...this.layout, native: true }, databasesInUse: [], hold: null });
+      if (vanished && record?.layout.native === false) void this.#recount();
+    } catch (error) {
+      if (!(error instanceof UnreadableRecord)) throw error;
+      this.#refuseEverything(error.message);
+    }
+    return this.state;
+  }
+
+  /** A standalone that has databases of its own loses its record on purpose, when a proxy begins to use them. */
+  async #recordWasRetired(): Promise<boolean> {
+    const { layout, databasesInUse } = this.#record;
+    if (isTransparent(layout)) return true;
+    if (layout.cluster || !this.#hadOneDatabase || databasesInUse.length > 0) return false;
+    return (await this.#control.call(RECORD_SLOT, 0, ["EVAL", HAS_DATABASES, 0])) === 1;
+  }
+
+  #adopt(record: StoredRecord): void {
+    this.#record = record;
+    const databasesInUse = sortedNumbers(record.databasesInUse, this.state.databasesInUse);
+    this.#publish({ databasesInUse, conflict: conflictWith(record, this.layout) });
+    if (record.hold === null && !sameLayout(record.layout, this.#checkedLayout))
+      void this.#checkLateWrites(record.layout);
+  }
+
+  #refuseEverything(reason: string): void {
+    this.#publish({ ...this.state, conflict: { reason, everything: true, pins: [], databases: [] } });
+  }
+
+  #publish(state: RecordState): void {
+    if (Bun.deepEquals(state, this.state)) return;
+    if (state.conflict?.reason !== this.state.conflict?.reason) {
+      if (state.conflict === null) log.info("serving all keys again");
+      else log.error({ reason: state.conflict.reason }, "refusing keys whose place in the backend is in doubt");
+    }
+    this.state = state;
+    this.#onChange(state);
+  }
+
+  /** The lost record may have named a database that a proxy, since stopped, had only just begun to use. */
+  async #recount(): Promise<void> {
+    if (this.#recounting) return;
+    this.#recounting = true;
+    try {
+      const { prefixedDatabases } = await survey(this.#control, [], this.#closing.signal);
+      const unknown = prefixedDatabases.difference(new Set(this.state.databasesInUse));
+      await Promise.all([...unknown].map((database) => this.note(database)));
+    } catch (error) {
+      this.#warn(error as Error, "could not scan for the databases in use");
+    } finally {
+      this.#recounting = false;
+    }
+  }
+
+  /** This proxy may have noticed a new layout too late for its author's check, and written keys that it hides. */
+  async #checkLateWrites(recorded: Layout): Promise<void> {
+    this.#checkedLayout = recorded;
+    const range = displaced(this.layout, recorded);
+    if (isEmptyRange(range) || isTransparent(recorded)) return;
+    try {
+      await sleep(NOTICE_MS, undefined, { signal: this.#closing.signal });
+      const { hidden } = await survey(this.#control, [new Mapping(recorded)], this.#closing.signal);
+      if (hidden[0] === null) return;
+      await updateRecord<StoredRecord | null>(this.#control, (current) => {
+        const unchanged = current?.hold === null && sameLayout(current.layout, recorded);
+        return unchanged ? { ...current, hold: { until: "migrated", ...range } } : current;
+      });
+    } catch (error) {
+      this.#checkedLayout = this.layout;
+      this.#warn(error as Error, "could not check for keys written while the key mapping changed");
+    }
+  }
+
+  #warn(error: Error, message: string): void {
+    if (!this.#closing.signal.aborted) log.warn({ reason: error.message }, message);
+  }
+}

@@ -1,0 +1,173 @@
+// Decides a starting proxy's layout. The record is only a short cut: where it is missing or differs, the keys decide.
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Control } from "../backend/control/control.ts";
+import type { Settings } from "../config/parameters.ts";
+import { log } from "../metrics/log.ts";
+import { effectivePins, type Layout, Mapping } from "./mapping.ts";
+import {
+  displaced,
+  isEmptyRange,
+  isTransparent,
+  joinRanges,
+  RecordError,
+  type StoredRecord,
+  sameLayout,
+  sortedNumbers,
+} from "./record.ts";
+import { NOTICE_MS, RecordDenied, readRecord, updateRecord } from "./record-store.ts";
+import { describeKey, filledDatabases, quoted, type Survey, survey } from "./record-survey.ts";
+
+export interface StartOptions {
+  signal?: AbortSignal;
+  readOnly?: boolean;
+}
+
+/** A transparent backend has no record to spare it the scan, so a start waits only this long for its result. */
+const TRANSPARENT_SCAN_MS = 1000;
+
+export interface Start {
+  record: StoredRecord;
+  /** A scan that outlasted the start. It rejects with a RecordError if it finds hidden keys. */
+  lateCheck?: Promise<unknown>;
+}
+
+/** The layouts that the settings allow on this backend, the preferred one first. */
+export function possibleLayouts({ facts }: Control, settings: Settings): Layout[] {
+  const { cluster } = facts;
+  const pins = cluster ? effectivePins(settings.pin.map((pin) => Buffer.from(pin).toString("latin1"))) : [];
+  const pinnedDatabases = cluster ? sortedNumbers(settings.pin_database) : [];
+  const prefixed = { databases: settings.databases, native: false, cluster, pins, pinnedDatabases };
+  if (facts.databases === 1) return [prefixed];
+  return [{ ...prefixed, native: true, databases: Math.min(settings.databases, facts.databases) }, prefixed];
+}
+
+export function tooFewDatabases(highest: number, databases: number): RecordError {
+  return new RecordError(
+    `database ${highest} holds keys, but 'databases' is ${databases}: set it to ${highest + 1} or more, or empty that database first`,
+  );
+}
+
+function describePins({ pins, pinnedDatabases }: Layout): string {
+  const all = [...pins.map(quoted), ...pinnedDatabases.map((database) => `database ${database}`)];
+  return all.length === 0 ? "none" : all.join(", ");
+}
+
+function refusal(found: Survey, layouts: Layout[], record: StoredRecord | null, filled: number[]): RecordError {
+  const widest = layouts[layouts.length - 1];
+  if (found.highestDatabase >= widest.databases) return tooFewDatabases(found.highestDatabase, widest.databases);
+  if (filled.length > 0 && found.prefixedDatabases.size > 0) {
+    const [prefixed] = found.prefixedDatabases;
+    return new RecordError(
+      `the backend has keys both in databases of its own (${filled[0]}) and in prefixed ones (${prefixed}), and only one kind can be served: run 'slotless migrate' with these settings to join them`,
+    );
+  }
+  const [{ count, example }] = found.hidden.filter((hidden) => hidden !== null).sort((a, b) => a.count - b.count);
+  const recorded = record === null ? "" : `, recorded pins: ${describePins(record.layout)}`;
+  return new RecordError(
+    `these settings would hide ${count} ${count === 1 ? "key" : "keys"}, such as ${describeKey(example)} (pins: ${describePins(widest)}${recorded}): run 'slotless migrate' with these settings to move the keys, or go back to the former pins`,
+  );
+}
+
+/** The first of `layouts` that hides no key. */
+async function chooseByKeys(
+  control: Control,
+  layouts: Layout[],
+  record: StoredRecord | null,
+  signal?: AbortSignal,
+): Promise<StoredRecord> {
+  const filled = await filledDatabases(control);
+  // Prefixes cannot serve a backend whose own databases hold keys, and finding that out by a scan would list them all.
+  const tried = filled.length > 0 && layouts[0].native ? [layouts[0]] : layouts;
+  const mappings = tried.map((layout) => new Mapping(layout));
+  const found = await survey(control, mappings, signal);
+  const layout = tried[found.hidden.indexOf(null)];
+  if (layout === undefined) throw refusal(found, layouts, record, filled);
+  const databasesInUse = layout.native ? [] : sortedNumbers(found.prefixedDatabases, record?.databasesInUse ?? []);
+  return { layout, databasesInUse, hold: null };
+}
+
+async function startWithoutRecord(control: Control, layouts: Layout[], options: StartOptions): Promise<Start> {
+  const choice = chooseByKeys(control, layouts, null, options.signal);
+  if (!isTransparent(layouts[0]) || options.readOnly) return { record: await choice };
+  const early = await Promise.race([choice, sleep(TRANSPARENT_SCAN_MS, null, { ref: false })]);
+  if (early !== null) return { record: early };
+  const lateCheck = choice.then(({ layout }) => {
+    if (!layout.native) throw new RecordError("the backend holds keys of prefixed databases: run 'slotless migrate'");
+  });
+  return { record: { layout: layouts[0], databasesInUse: [], hold: null }, lateCheck };
+}
+
+/** Writes `next` over `expected`, keeping the databases that running proxies noted meanwhile. */
+function replace(control: Control, expected: StoredRecord | null, next: StoredRecord): Promise<StoredRecord | null> {
+  return updateRecord(control, (current) => {
+    // Proxies that start together with the same settings do not stand in each other's way.
+    const known = [expected, next].some(
+      (record) => record && current && sameLayout(current.layout, record.layout) && current.hold?.until !== "migrated",
+    );
+    if (current !== null && !known) throw new Error("another process changed the record of the key mapping");
+    if (isTransparent(next.layout) && next.hold === null) return null;
+    const noted = next.layout.native && next.hold === null ? [] : (current?.databasesInUse ?? []);
+    return { ...next, databasesInUse: sortedNumbers(next.databasesInUse, noted) };
+  });
+}
+
+/** Running proxies write under the old layout until they notice, so the keys are checked again once they have. */
+async function changeLayout(control: Control, old: StoredRecord, next: StoredRecord, signal?: AbortSignal) {
+  const range = joinRanges(displaced(old.layout, next.layout), old.hold);
+  const held: StoredRecord = { ...next, hold: { until: "started", ...range } };
+  await replace(control, old, held);
+  try {
+    await sleep(NOTICE_MS, undefined, { signal });
+    await replace(control, held, await chooseByKeys(control, [next.layout], old, signal));
+  } catch (error) {
+    // The first failure is the one to report. A hold that stays behind is lifted by the next start.
+    await replace(control, held, old).catch(() => {});
+    throw error;
+  }
+}
+
+async function recordIfAny(control: Control, preferred: Layout): Promise<StoredRecord | null | "denied"> {
+  try {
+    return await readRecord(control);
+  } catch (error) {
+    // A transparent backend needs no record, and a user who may not read one cannot have stored prefixed keys.
+    if (error instanceof RecordDenied && isTransparent(preferred)) return "denied";
+    throw error;
+  }
+}
+
+/** Rejects with a RecordError when the proxy must not start, and with any other error when it may try again. */
+export async function decideLayout(control: Control, settings: Settings, options: StartOptions): Promise<Start> {
+  const layouts = possibleLayouts(control, settings);
+  const [preferred] = layouts;
+  const record = await recordIfAny(control, preferred);
+  if (record === "denied") return { record: { layout: preferred, databasesInUse: [], hold: null } };
+  if (record?.hold?.until === "migrated") {
+    throw new RecordError("a change of the key mapping is unfinished: run 'slotless migrate' to its end");
+  }
+
+  const allNative = record?.layout.native && preferred.databases === control.facts.databases;
+  const filled = allNative ? [] : await filledDatabases(control);
+  const highest = sortedNumbers(filled).at(-1) ?? 0;
+  if (highest >= settings.databases) throw tooFewDatabases(highest, settings.databases);
+
+  if (record === null) {
+    const start = await startWithoutRecord(control, layouts, options);
+    if (!options.readOnly && !isTransparent(start.record.layout)) await replace(control, null, start.record);
+    return start;
+  }
+
+  const staysPrefixed = !record.layout.native && record.databasesInUse.some((n) => n > 0) && filled.length === 0;
+  const candidates = staysPrefixed ? layouts.slice(-1) : layouts;
+  const [layout] = candidates;
+  if (record.hold === null && isEmptyRange(displaced(record.layout, layout))) {
+    const next = { ...record, layout };
+    if (!options.readOnly) await replace(control, record, next);
+    return { record: next };
+  }
+
+  log.info("the settings differ from the key mapping recorded in the backend; checking its keys");
+  const next = await chooseByKeys(control, candidates, record, options.signal);
+  if (!options.readOnly) await changeLayout(control, record, next, options.signal);
+  return { record: next };
+}
