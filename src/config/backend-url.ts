@@ -82,6 +82,7 @@ function parseUrl(url: string, label: string): BackendTarget {
     SCHEMES.get(schemeName.toLowerCase()) ?? fail(`must start with one of ${[...SCHEMES.keys()].join("://, ")}://`);
   if (query !== "" && query !== "?db=0") fail("takes no options after ? or #");
 
+  if (credentials.includes("://")) fail("holds more than one URL: give each on its own");
   const [user = "", ...rest] = credentials.split(":");
   // Some clients read a lone word as the user, and others as the password.
   if (user !== "" && rest.length === 0) fail("must give its credentials as user:password@ or :password@");

@@ -2,6 +2,7 @@ import { isatty } from "node:tty";
 import pino from "pino";
 
 const STDERR = 2;
+const MAX_UNWRITTEN_BYTES = 1024 * 1024;
 
 /** Clients' text must not move the cursor, reorder a line or start a new one. */
 export function escapeControls(text: string): string {
@@ -18,7 +19,7 @@ function readable(json: string): string {
   return `${escapeControls(`${clock} ${String(level).toUpperCase().padEnd(5)} ${msg}${details.join("")}`)}\n`;
 }
 
-const stderr = pino.destination({ fd: STDERR, sync: true });
+const stderr = pino.destination({ fd: STDERR, sync: true, maxLength: MAX_UNWRITTEN_BYTES });
 // A full disk or a closed terminal loses log lines; it must not stop the proxy.
 stderr.on("error", () => {});
 
