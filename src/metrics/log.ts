@@ -35,7 +35,9 @@ export const log = pino(
 );
 
 const MAX_THROTTLED_KEYS = 1024;
+const SWEEP_INTERVAL_MS = 1000;
 const quietUntil = new Map<number | bigint, number>();
+let nextSweep = 0;
 
 /** True when a line with this key was let through in the last `intervalMs`, so this one should be dropped. */
 export function throttled(key: string, intervalMs: number): boolean {
@@ -43,13 +45,12 @@ export function throttled(key: string, intervalMs: number): boolean {
   // A key may hold a client's text, of any length.
   const id = Bun.hash(key);
   if (now < (quietUntil.get(id) ?? 0)) return true;
-  quietUntil.delete(id);
-  if (quietUntil.size >= MAX_THROTTLED_KEYS) {
-    const [[oldest, until]] = quietUntil;
-    // Evicting a live key would let a flood of distinct keys through.
-    if (now < until) return true;
-    quietUntil.delete(oldest);
+  if (now >= nextSweep) {
+    nextSweep = now + SWEEP_INTERVAL_MS;
+    for (const [other, until] of quietUntil) if (until <= now) quietUntil.delete(other);
   }
+  // Evicting a live key would let a flood of distinct keys through.
+  if (quietUntil.size >= MAX_THROTTLED_KEYS && !quietUntil.has(id)) return true;
   quietUntil.set(id, now + intervalMs);
   return false;
 }
