@@ -1,0 +1,1 @@
+export { until } from "../../src/cli/local/until.ts";
