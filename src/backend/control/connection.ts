@@ -1,0 +1,93 @@
+import { isIP } from "node:net";
+import type { ConnectionOptions } from "node:tls";
+import { type Command, Redis } from "ioredis";
+import { addressOf } from "../topology.ts";
+
+export interface Address {
+  host: string;
+  /** 0 for a Unix socket, whose path is `host`. */
+  port: number;
+}
+
+export interface Access {
+  username?: string;
+  password?: string;
+  tls?: ConnectionOptions;
+}
+
+const CONNECT_TIMEOUT_MS = 2000;
+const CLOSED_MESSAGE = "Connection is closed.";
+
+/**
+ * Connects whenever it is given a command and has no socket, and never by itself. When the socket is lost, every
+ * command that it owed is rejected with the cause, and none is sent again.
+ */
+export class Connection extends Redis {
+  readonly #address: string;
+  #cause: Error | undefined;
+  #opening: Promise<void> = Promise.resolve();
+  #retired = false;
+
+  /** `silenceMs` is how long the server may owe a reply without sending a byte. */
+  constructor({ host, port }: Address, access: Access, silenceMs: number, database = 0) {
+    super({
+      ...(port === 0 ? { path: host } : { host, port }),
+      // With a user name, AUTH also succeeds on a server that has no password, as HELLO does on the data path.
+      username: access.username || (access.password ? "default" : undefined),
+      password: access.password,
+      tls: access.tls && { servername: port === 0 || isIP(host) ? undefined : host, ...access.tls },
+      db: database,
+      protocol: 2,
+      lazyConnect: true,
+      retryStrategy: null,
+      autoResendUnfulfilledCommands: false,
+      autoResubscribe: false,
+      enableReadyCheck: false,
+      disableClientInfo: true,
+      maintNotifications: "disabled",
+      connectTimeout: CONNECT_TIMEOUT_MS,
+      socketTimeout: silenceMs,
+      disconnectTimeout: 0,
+    });
+    this.#address = addressOf({ host, port });
+    this.on("error", (error: Error) => {
+      this.#cause ??= error;
+      // After a refused SELECT, ioredis would carry on in database 0.
+      if (this.status === "connect") this.stream.destroy();
+    });
+  }
+
+  /** When this rejects, nothing but the handshake was sent. */
+  open(): Promise<void> {
+    if (this.#retired) return Promise.reject(new Error(`the connection to ${this.#address} was closed`));
+    if (this.status === "wait" || this.status === "end") {
+      this.#cause = undefined;
+      this.#opening = this.connect().catch((error: Error) => Promise.reject(this.#explain(error)));
+    }
+    return this.#opening;
+  }
+
+  override sendCommand(command: Command, stream?: Parameters<Redis["sendCommand"]>[1]): unknown {
+    // A failure to open reaches the caller through the command.
+    if (this.status === "wait" || this.status === "end") this.open().catch(() => {});
+    const reject = command.reject;
+    command.reject = (error: Error) => reject(this.#explain(error));
+    return super.sendCommand(command, stream);
+  }
+
+  /** Closes for good. */
+  retire(): void {
+    this.#retired = true;
+    if (this.status !== "end") this.disconnect();
+  }
+
+  #explain(error: Error): Error {
+    if (error.message !== CLOSED_MESSAGE) return error;
+    return this.#cause ?? new Error(`the connection to ${this.#address} was closed`);
+  }
+}
+
+/** True for an error that the server sent, as opposed to a lost connection. */
+export function isReplyError(error: unknown): error is Error {
+  return error instanceof Error && error.name === "ReplyError";
+}

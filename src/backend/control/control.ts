@@ -1,0 +1,229 @@
+import { setTimeout as pause } from "node:timers/promises";
+import type { Redis } from "ioredis";
+import { type BackendTarget, parseBackends } from "../../config/backend-url.ts";
+import type { Settings } from "../../config/parameters.ts";
+import { backendTls } from "../../config/tls.ts";
+import { log } from "../../metrics/log.ts";
+import type { NodeView, Topology } from "../topology.ts";
+import { Caller } from "./caller.ts";
+import { logChanges } from "./changes.ts";
+import { ClusterSource } from "./cluster-source.ts";
+import { Connection } from "./connection.ts";
+import { type BackendFacts, checkUsable, modeOf, readFacts } from "./facts.ts";
+import { Health } from "./health.ts";
+import { askAll, Peers, problemsOf } from "./peer.ts";
+import { SentinelSource } from "./sentinel-source.ts";
+import { SetupError, type ShardLayout, type Source } from "./source.ts";
+import { StandaloneSource } from "./standalone-source.ts";
+
+const CONNECT_RETRY_MS = 200;
+const COMPLAINT_PERIOD_MS = 5000;
+const REFRESH_PERIOD_MS = 1000;
+const REFRESH_GAP_MS = 20;
+/** Each node lists every node, so a refresh costs the square of their number. Large clusters are asked less often. */
+const PERIOD_PER_NODE_MS = 100;
+const GAP_PER_NODE_MS = 2;
+const PROBE_PERIOD_MS = 100;
+const IDLE_PROBE_PERIOD_MS = 1000;
+
+/** Knows the backend's layout and health. There is one, on the main thread, for all the workers. */
+export class Control {
+  topology: Topology = { version: 0, cluster: false, shards: [] };
+  readonly facts: BackendFacts = { cluster: false, databases: 1, server: "", version: "", maxBulkLength: 0 };
+  /** Shared with the workers: the number of the current probe round. */
+  readonly probeRound: Int32Array;
+
+  readonly #settings: Settings;
+  readonly #backends: BackendTarget;
+  readonly #peers: Peers;
+  readonly #health: Health;
+  readonly #caller: Caller;
+  readonly #closing = new AbortController();
+  readonly #watchers: ((topology: Topology) => void)[] = [];
+  #source: Source | undefined;
+  #layout: ShardLayout[] = [];
+  #latestRefresh: Promise<unknown> = Promise.resolve();
+  #nextRefresh: Promise<Topology> | undefined;
+  #refreshedAt = Number.NEGATIVE_INFINITY;
+  #complainedAt = Number.NEGATIVE_INFINITY;
+
+  private constructor(settings: Settings) {
+    this.#settings = settings;
+    this.#backends = parseBackends(settings.backend);
+    const { username, password, tls } = this.#backends;
+    this.#peers = new Peers({ username, password, tls: tls ? backendTls(settings) : undefined });
+    this.#health = new Health(this.#peers, settings);
+    this.#caller = new Caller(this, this.#peers.access, settings);
+    this.probeRound = this.#health.round;
+  }
+
+  /**
+   * Resolves once it can route. Until then it retries and logs why, or throws when `wait` is false. It always throws
+   * on a fault that waiting will not cure, such as a wrong password. `settings` may change while it runs.
+   */
+  static async connect(
+    settings: Settings,
+    { wait, signal }: { wait: boolean; signal?: AbortSignal },
+  ): Promise<Control> {
+    signal?.throwIfAborted();
+    const control = new Control(settings);
+    const close = (): void => control.close();
+    signal?.addEventListener("abort", close);
+    try {
+      await control.#start(wait);
+      signal?.throwIfAborted();
+      return control;
+    } catch (error) {
+      close();
+      throw signal?.aborted ? signal.reason : error;
+    } finally {
+      signal?.removeEventListener("abort", close);
+    }
+  }
+
+  /** Starts the periodic refresh and the health probes. Calls back whenever the topology or health changed. */
+  watch(onChange: (topology: Topology) => void): void {
+    if (this.#watchers.push(onChange) > 1) return;
+    void this.#refreshPeriodically();
+    void this.#probePeriodically();
+  }
+
+  /** A caller during one refresh waits for the next, so the answer is never older than the question. Never rejects. */
+  refresh(): Promise<Topology> {
+    this.#nextRefresh ??= this.#refreshAfter(this.#latestRefresh);
+    this.#latestRefresh = this.#nextRefresh;
+    return this.#nextRefresh;
+  }
+
+  /** A shared connection for control work. It connects on demand, and never sends a command twice. */
+  connection(node: NodeView, database = 0): Redis {
+    return this.#caller.connection(node, database);
+  }
+
+  /**
+   * Sends to the slot's primary, following redirects until `backend_timeout`. Strings are latin1, and bulk replies
+   * are Buffers. Concurrent calls are pipelined. A command that may have run is never sent again.
+   */
+  call(slot: number, database: number, args: (string | Buffer | number)[]): Promise<unknown> {
+    return this.#caller.call(slot, database, args);
+  }
+
+  close(): void {
+    this.#closing.abort();
+    this.#source?.close?.();
+    this.#peers.close();
+    this.#caller.close();
+  }
+
+  async #start(wait: boolean): Promise<void> {
+    for (;;) {
+      try {
+        return await this.#discover();
+      } catch (error) {
+        if (!wait || error instanceof SetupError || this.#closing.signal.aborted) throw error;
+        this.#complain("waiting for the backend", error);
+        if (!(await this.#sleep(CONNECT_RETRY_MS))) throw error;
+      }
+    }
+  }
+
+  async #discover(): Promise<void> {
+    this.#source ??= await this.#chooseSource();
+    await this.#source.refresh();
+    const primaries = this.#source.shards.map(({ primary }) => this.#peers.at(primary));
+    for (const primary of primaries) checkUsable(primary);
+    const reachable = primaries.find((primary) => primary.error === undefined && modeOf(primary) !== undefined);
+    if (reachable === undefined) throw new Error(`no primary answers: ${problemsOf(primaries)}`);
+    const scratch = new Connection(reachable.address, this.#peers.access, this.#settings.backend_timeout);
+    const cluster = this.#source instanceof ClusterSource;
+    Object.assign(this.facts, await readFacts(scratch, cluster).finally(() => scratch.retire()));
+    this.#peers.patient = false;
+    this.#publish();
+    await this.#health.probe(this.#layout);
+    this.#publish();
+  }
+
+  async #chooseSource(): Promise<Source> {
+    const { seeds, sentinelName } = this.#backends;
+    if (sentinelName !== null) {
+      const access = { password: this.#settings.sentinel_password, tls: this.#peers.access.tls };
+      return new SentinelSource(this.#peers, seeds, sentinelName, access, () => {
+        if (this.topology.version === 0) return;
+        this.#publish();
+        void this.refresh();
+      });
+    }
+    const peers = seeds.map((seed) => this.#peers.at(seed));
+    const answering = [...(await askAll(peers, async () => true)).keys()];
+    for (const peer of peers) checkUsable(peer);
+    if (answering.length === 0) throw new Error(problemsOf(peers));
+    const byMode = new Map(answering.map((peer) => [modeOf(peer), peer.name]));
+    if (byMode.has("sentinel")) {
+      throw new SetupError(`${byMode.get("sentinel")} is a sentinel: use redis+sentinel://host:port/name`);
+    }
+    if (byMode.size > 1) throw new SetupError(`${byMode.get("cluster")} is in cluster mode, but not every backend is`);
+    return byMode.has("cluster") ? new ClusterSource(this.#peers, seeds) : new StandaloneSource(this.#peers, seeds);
+  }
+
+  async #refreshAfter(previous: Promise<unknown>): Promise<Topology> {
+    await previous;
+    const gap = Math.max(REFRESH_GAP_MS, GAP_PER_NODE_MS * this.#nodeCount());
+    const open = await this.#sleep(this.#refreshedAt + gap - performance.now());
+    this.#nextRefresh = undefined;
+    if (!open) return this.topology;
+    const started = performance.now();
+    try {
+      await this.#source?.refresh();
+    } catch (error) {
+      this.#complain("cannot read the backend's topology", error);
+    }
+    this.#refreshedAt = performance.now();
+    this.#peers.dropUnused(started);
+    this.#publish();
+    return this.topology;
+  }
+
+  async #refreshPeriodically(): Promise<void> {
+    const untilDue = (): number =>
+      this.#refreshedAt + Math.max(REFRESH_PERIOD_MS, PERIOD_PER_NODE_MS * this.#nodeCount()) - performance.now();
+    while (await this.#sleep(untilDue())) if (untilDue() <= 0) await this.refresh();
+  }
+
+  async #probePeriodically(): Promise<void> {
+    const period = (): number => {
+      const { read_write_splitting, readonly_lua_route_ronode_enable } = this.#settings;
+      return read_write_splitting || readonly_lua_route_ronode_enable ? PROBE_PERIOD_MS : IDLE_PROBE_PERIOD_MS;
+    };
+    while (await this.#sleep(period())) {
+      if (await this.#health.probe(this.#layout)) void this.refresh();
+      this.#publish();
+    }
+  }
+
+  #publish(): void {
+    if (this.#source === undefined || this.#closing.signal.aborted) return;
+    const layout = this.#source.shards;
+    const changed = !Bun.deepEquals(layout, this.#layout);
+    if (changed && this.topology.version > 0) logChanges(this.#layout, layout);
+    this.#layout = layout;
+    const shards = this.#health.annotate(layout);
+    if (Bun.deepEquals(shards, this.topology.shards)) return;
+    this.topology = { version: this.topology.version + Number(changed), cluster: this.facts.cluster, shards };
+    for (const watcher of this.#watchers) watcher(this.topology);
+  }
+
+  #nodeCount(): number {
+    return this.#layout.reduce((count, { replicas }) => count + 1 + replicas.length, 0);
+  }
+
+  #complain(what: string, error: unknown): void {
+    if (this.#closing.signal.aborted || performance.now() - this.#complainedAt < COMPLAINT_PERIOD_MS) return;
+    this.#complainedAt = performance.now();
+    log.warn(`${what}: ${error instanceof Error ? error.message : error}`);
+  }
+
+  /** Resolves to false, at once, when closed. */
+  #sleep(ms: number): Promise<boolean> {
+    return pause(Math.max(1, ms), true, { signal: this.#closing.signal }).catch(() => false);
+  }
+}

@@ -1,0 +1,165 @@
+import type { Redis } from "ioredis";
+import { addressOf, type NodeView } from "../topology.ts";
+import { type Access, type Address, Connection } from "./connection.ts";
+import { type Fields, readInfo } from "./info.ts";
+
+/** How much longer than its usual round trip anyone waits for a server. */
+const PATIENCE_MS = 200;
+const MAX_USUAL_ROUND_TRIP_MS = 800;
+/** After this a silent socket is replaced, in case the fault is the socket's. */
+const SILENCE_MS = 2000;
+const IDENTITY_TTL_MS = 30_000;
+const UNUSED_MS = 5000;
+
+export type Question<T> = (redis: Redis) => Promise<T>;
+
+/** One server, as the probes see it. Asking it never fails, and takes only a moment even when it is frozen. */
+export class Peer {
+  readonly address: Address;
+  readonly name: string;
+  /** INFO's server and clients sections. */
+  identity: Fields = {};
+  /** Why the latest question failed. A question that is merely late sets nothing. */
+  error: Error | undefined;
+  roundTripMs = 0;
+  askedAt = 0;
+
+  readonly #connection: Connection;
+  readonly #options: PeerOptions;
+  #identifiedAt = Number.NEGATIVE_INFINITY;
+  #usualRoundTripMs = 0;
+  #owed = 0;
+  #late = false;
+
+  constructor(address: Address, options: PeerOptions) {
+    this.address = { host: address.host, port: address.port };
+    this.name = addressOf(address);
+    this.#options = options;
+    this.#connection = new Connection(address, options.access, SILENCE_MS);
+    this.#connection.on("end", () => {
+      this.#identifiedAt = Number.NEGATIVE_INFINITY;
+    });
+  }
+
+  get problem(): string {
+    return this.error?.message ?? "it does not answer";
+  }
+
+  /** A server that was late is not waited for again until it has answered something. */
+  ask<T>(question: Question<T>): Promise<T | undefined> {
+    this.askedAt = performance.now();
+    if (this.#options.patient) return this.#exchange(question);
+    if (this.#late) {
+      if (this.#owed === 0) void this.#exchange(question);
+      return Promise.resolve(undefined);
+    }
+    return new Promise((resolve) => {
+      let settled = false;
+      const giveUp = (): void => {
+        if (settled) return;
+        this.#late = true;
+        resolve(undefined);
+      };
+      // If this thread was the slow one, the answer is in the socket: let the loop read it first.
+      const timer = setTimeout(() => setTimeout(giveUp, 2), PATIENCE_MS + this.#usualRoundTripMs);
+      void this.#exchange(question).then((answer) => {
+        settled = true;
+        clearTimeout(timer);
+        resolve(answer);
+      });
+    });
+  }
+
+  view(id = this.name, aliases = [`${this.address.host}:${this.address.port}`]): NodeView {
+    const { run_id = "", maxclients = "0" } = this.identity;
+    return { id, ...this.address, aliases, runId: run_id, maxClients: Number(maxclients) };
+  }
+
+  close(): void {
+    this.#connection.retire();
+  }
+
+  async #exchange<T>(question: Question<T>): Promise<T | undefined> {
+    const started = performance.now();
+    this.#owed++;
+    try {
+      const known = this.#connection.status === "ready" && started - this.#identifiedAt < IDENTITY_TTL_MS;
+      const [identified, answer] = await Promise.allSettled([known || this.#identify(), question(this.#connection)]);
+      const took = performance.now() - started;
+      if (answer.status === "rejected" || identified.status === "rejected") {
+        this.error = [identified, answer].find((result) => result.status === "rejected")?.reason;
+        this.#late &&= took >= PATIENCE_MS;
+        return undefined;
+      }
+      // One long answer is a stall. Two in a row are the distance to the server.
+      this.#usualRoundTripMs = Math.min(took, this.roundTripMs, MAX_USUAL_ROUND_TRIP_MS);
+      this.roundTripMs = took;
+      this.error = undefined;
+      this.#late = false;
+      return answer.value;
+    } finally {
+      this.#owed--;
+    }
+  }
+
+  async #identify(): Promise<void> {
+    // Two commands, because a server too old to take two sections must still be able to tell its version.
+    const sections = await Promise.all([readInfo(this.#connection, "server"), readInfo(this.#connection, "clients")]);
+    this.identity = { ...sections[0], ...sections[1] };
+    this.#identifiedAt = performance.now();
+  }
+}
+
+interface PeerOptions {
+  readonly access: Access;
+  /** At start nobody is waiting, and a slow seed may be the only one. */
+  readonly patient: boolean;
+}
+
+/** The probes' connections, one per address. */
+export class Peers implements PeerOptions {
+  readonly access: Access;
+  patient = true;
+  readonly #peers = new Map<string, Peer>();
+  #closed = false;
+
+  constructor(access: Access) {
+    this.access = access;
+  }
+
+  at(address: Address): Peer {
+    const name = addressOf(address);
+    let peer = this.#peers.get(name);
+    if (peer === undefined) {
+      peer = new Peer(address, this);
+      this.#peers.set(name, peer);
+      if (this.#closed) peer.close();
+    }
+    return peer;
+  }
+
+  /** Call this after a refresh, which asks every server that still matters. */
+  dropUnused(refreshStarted: number): void {
+    for (const [name, peer] of this.#peers) {
+      if (refreshStarted - peer.askedAt < UNUSED_MS) continue;
+      peer.close();
+      this.#peers.delete(name);
+    }
+  }
+
+  close(): void {
+    this.#closed = true;
+    for (const peer of this.#peers.values()) peer.close();
+  }
+}
+
+/** The answers of those that gave one. */
+export async function askAll<T>(peers: Iterable<Peer>, question: Question<T>): Promise<Map<Peer, T>> {
+  const asked = [...new Set(peers)];
+  const answers = await Promise.all(asked.map((peer) => peer.ask(question)));
+  return new Map(answers.flatMap((answer, at) => (answer === undefined ? [] : [[asked[at], answer as T] as const])));
+}
+
+export function problemsOf(peers: Peer[]): string {
+  return peers.map((peer) => `${peer.name}: ${peer.problem}`).join("; ");
+}
