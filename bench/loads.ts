@@ -1,0 +1,120 @@
+import { type Connection, encode } from "./connection.ts";
+import { type Dataset, expectBytes, keyName, valueText } from "./dataset.ts";
+import { start } from "./processes.ts";
+import { percentile } from "./statistics.ts";
+
+export interface Outcome {
+  requests: number;
+  throughput: number;
+  p50Ms: number;
+  p99Ms: number;
+  keysRead: number;
+  keysWritten: number;
+}
+
+/** Works for about that long, and throws on an error reply. */
+export type Load = (seconds: number) => Promise<Outcome>;
+
+export interface Workload {
+  command: "GET" | "SET" | "MGET";
+  dataset: Dataset;
+  keysPerRequest?: number;
+  pipeline?: number;
+  clients?: number;
+}
+
+export function redisBenchmark(port: number, workload: Workload): Load {
+  const { command, dataset, keysPerRequest = 1, pipeline = 1, clients = 50 } = workload;
+  const words = [command, ...Array<string>(keysPerRequest).fill(`${dataset.prefix}__rand_int__`)];
+  if (command === "SET") words.push(valueText(dataset));
+  const flags = ["-h", "127.0.0.1", "-p", port, "-c", clients, "-P", pipeline, "-r", dataset.keys, "--csv"];
+  if (dataset.database) flags.push("--dbnum", dataset.database);
+  // redis-benchmark takes a count and not a duration, so each run is sized from the rate of the one before.
+  let rate = 0;
+
+  return async (seconds) => {
+    const requests = pipeline * Math.max(clients * 2, Math.round((rate * seconds) / pipeline));
+    await using child = start(["redis-benchmark", ...flags, "-n", requests, ...words].map(String));
+    // It waits for ever for a reply that never comes.
+    const watchdog = setTimeout(child[Symbol.asyncDispose], (30 + seconds * 10) * 1000);
+    const exitCode = await child.exited;
+    clearTimeout(watchdog);
+    const output = await child.output();
+    const figures = output.match(/(,"(?:[\d.]+|inf)"){7}$/m)?.[0].match(/[\d.]+|inf/g);
+    if (exitCode !== 0 || !figures) throw new Error(`redis-benchmark failed or hung: ${output.trim()}`);
+
+    const [reported, , , p50Ms, , p99Ms] = figures.map(Number);
+    // Its clock counts whole milliseconds, so it reports a shorter run as infinitely fast.
+    rate = reported || requests * 1000;
+    const keys = requests * keysPerRequest;
+    const keysWritten = command === "SET" ? keys : 0;
+    return { requests, throughput: rate, p50Ms, p99Ms, keysRead: keys - keysWritten, keysWritten };
+  };
+}
+
+export interface Mix {
+  dataset: Dataset;
+  pipeline: number;
+  writeShare: number;
+  pickKey(): number;
+}
+
+/** GETs and SETs over connections that stay open, for what redis-benchmark cannot do. */
+export function mixedLoad(connections: Connection[], { dataset, pipeline, writeShare, pickKey }: Mix): Load {
+  const value = valueText(dataset);
+  const gets = Array.from({ length: dataset.keys }, (_, index) => encode(["GET", keyName(dataset, index)]));
+
+  return async (seconds) => {
+    const started = performance.now();
+    const latencies: number[] = [];
+    let keysWritten = 0;
+    const drive = async (connection: Connection) => {
+      do {
+        let writes = 0;
+        const batch = Array.from({ length: pipeline }, () => {
+          if (Math.random() >= writeShare) return gets[pickKey()];
+          writes++;
+          return encode(["SET", keyName(dataset, pickKey()), value]);
+        });
+        const sent = performance.now();
+        expectBytes(await connection.send(Buffer.concat(batch), pipeline), (pipeline - writes) * dataset.valueBytes);
+        latencies.push(performance.now() - sent);
+        keysWritten += writes;
+      } while (performance.now() - started < seconds * 1000);
+    };
+    await Promise.all(connections.map(drive));
+
+    const requests = latencies.length * pipeline;
+    return {
+      requests,
+      throughput: (requests * 1000) / (performance.now() - started),
+      p50Ms: percentile(latencies, 50),
+      p99Ms: percentile(latencies, 99),
+      keysRead: requests - keysWritten,
+      keysWritten,
+    };
+  };
+}
+
+export function uniform(keys: number): () => number {
+  return () => Math.floor(Math.random() * keys);
+}
+
+/** Picks the key of rank r with a probability proportional to 1 / r^exponent. */
+export function zipf(keys: number, exponent: number): () => number {
+  let total = 0;
+  const cumulative = Float64Array.from({ length: keys }, (_, index) => {
+    total += (index + 1) ** -exponent;
+    return total;
+  });
+  return () => {
+    const point = Math.random() * total;
+    let low = 0;
+    for (let high = keys - 1; low < high; ) {
+      const middle = (low + high) >> 1;
+      if (cumulative[middle] < point) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  };
+}
