@@ -18,7 +18,7 @@ import {
 import { decideLayout, type Start, type StartOptions } from "./record-start.ts";
 import { isDenied, NOTICE_MS, POLL_MS, updateRecord } from "./record-store.ts";
 import { survey } from "./record-survey.ts";
-import { RECORD_KEY, RECORD_SLOT } from "./stored-names.ts";
+import { RECORD_SLOT } from "./stored-names.ts";
 
 const RETRY_MS = 250;
 
@@ -45,7 +45,7 @@ export class RecordKeeper {
 
   /**
    * Decides the layout. Waits while the record cannot be read, and throws, naming the fix, when serving would hide
-   * data. With `readOnly` it neither writes nor waits.
+   * data.
    */
   static async open(control: Control, settings: Settings, options: StartOptions = {}): Promise<RecordKeeper> {
     if (!control.facts.cluster && settings.pin.length + settings.pin_database.length > 0) {
@@ -61,11 +61,11 @@ export class RecordKeeper {
         return new RecordKeeper(control, start, options.readOnly ?? false);
       } catch (error) {
         const { message } = error as Error;
-        if (error instanceof UnreadableRecord) throw new RecordError(`${message} (the record is ${RECORD_KEY})`);
         if (isDenied(error)) {
           throw new RecordError(`the backend's user needs INFO and SCAN, to check that no key is hidden (${message})`);
         }
-        if (error instanceof RecordError || options.readOnly || options.signal?.aborted) throw error;
+        if (error instanceof RecordError || options.readOnly || options.wait === false) throw error;
+        options.signal?.throwIfAborted();
         if (message !== logged) log.warn({ reason: message }, "waiting to check the backend's key mapping");
         logged = message;
         await sleep(RETRY_MS, undefined, { signal: options.signal });
@@ -152,7 +152,8 @@ export class RecordKeeper {
       if (vanished && record?.layout.native === false) void this.#recount();
     } catch (error) {
       if (!(error instanceof UnreadableRecord)) throw error;
-      this.#refuseEverything(error.message);
+      if (this.state.conflict?.reason !== error.reason) log.error(error.message);
+      this.#refuseEverything(error.reason);
     }
     return this.state;
   }

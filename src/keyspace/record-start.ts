@@ -19,11 +19,16 @@ import { describeKey, filledDatabases, quoted, type Survey, survey } from "./rec
 
 export interface StartOptions {
   signal?: AbortSignal;
+  /** Writes nothing, and does not wait. */
   readOnly?: boolean;
+  /** False to fail at once when the backend cannot answer. */
+  wait?: boolean;
 }
 
 /** A transparent backend has no record to spare it the scan, so a start waits only this long for its result. */
 const TRANSPARENT_SCAN_MS = 1000;
+
+const MAX_DATABASES = 256;
 
 export interface Start {
   record: StoredRecord;
@@ -42,6 +47,11 @@ export function possibleLayouts({ facts }: Control, settings: Settings): Layout[
 }
 
 export function tooFewDatabases(highest: number, databases: number): RecordError {
+  if (highest >= MAX_DATABASES) {
+    return new RecordError(
+      `database ${highest} holds keys, but the proxy serves at most ${MAX_DATABASES} databases: MOVE them to a lower one on the backend`,
+    );
+  }
   return new RecordError(
     `database ${highest} holds keys, but 'databases' is ${databases}: set it to ${highest + 1} or more, or empty that database first`,
   );
@@ -88,7 +98,7 @@ async function chooseByKeys(
 
 async function startWithoutRecord(control: Control, layouts: Layout[], options: StartOptions): Promise<Start> {
   const choice = chooseByKeys(control, layouts, null, options.signal);
-  if (!isTransparent(layouts[0]) || options.readOnly) return { record: await choice };
+  if (!isTransparent(layouts[0]) || options.readOnly || options.wait === false) return { record: await choice };
   const early = await Promise.race([choice, sleep(TRANSPARENT_SCAN_MS, null, { ref: false })]);
   if (early !== null) return { record: early };
   const lateCheck = choice.then(({ layout }) => {

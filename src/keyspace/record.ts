@@ -2,6 +2,7 @@
 // Its text is latin1, like the pins in it.
 import { z } from "zod";
 import { effectivePins, type Layout } from "./mapping.ts";
+import { RECORD_KEY } from "./stored-names.ts";
 
 export const FORMAT_VERSION = 1;
 
@@ -34,7 +35,12 @@ export interface RecordState {
 export class RecordError extends Error {}
 
 /** The record is there, but this release cannot tell what it says. */
-export class UnreadableRecord extends RecordError {}
+export class UnreadableRecord extends RecordError {
+  /** `reason` is for clients, who never see the record's name. */
+  constructor(readonly reason: string) {
+    super(`${reason} (the record is the key ${RECORD_KEY})`);
+  }
+}
 
 const numbers = z.array(z.int().nonnegative());
 const pins = z.array(z.string());

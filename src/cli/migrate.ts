@@ -1,0 +1,215 @@
+// `slotless migrate`: moves stored keys to where the configured mapping looks for them.
+// It keeps no state but a hold in the record. A key is copied before its old name is deleted, so a run that follows a
+// killed one finds each key under one name, or under both with the same value.
+import { setTimeout as sleep } from "node:timers/promises";
+import { Control } from "../backend/control/control.ts";
+import type { Settings } from "../config/parameters.ts";
+import { type Layout, Mapping } from "../keyspace/mapping.ts";
+import {
+  displaced,
+  isTransparent,
+  joinRanges,
+  type StoredRecord,
+  sameLayout,
+  sortedNumbers,
+} from "../keyspace/record.ts";
+import { possibleLayouts, tooFewDatabases } from "../keyspace/record-start.ts";
+import { NOTICE_MS, readRecord, updateRecord } from "../keyspace/record-store.ts";
+import {
+  describeKey,
+  filledDatabases,
+  isHidden,
+  ownerOf,
+  placeOf,
+  quoted,
+  scanBackend,
+  survey,
+  suspectNames,
+} from "../keyspace/record-survey.ts";
+import { Copier, dropDrafts, findConflicts, type Transfer } from "./transfer/copier.ts";
+import { keysText, withProgress } from "./transfer/progress.ts";
+import { BackendKey } from "./transfer/remote-key.ts";
+
+interface Move extends Transfer {
+  from: BackendKey;
+}
+
+interface Plan {
+  /** How many keys move, by database. */
+  counts: Map<number, number>;
+  total: number;
+  /** Between them, these cover the keys that move. */
+  pins: Set<string>;
+  databases: Set<number>;
+  conflicts: number;
+  examples: Move[];
+}
+
+const EXAMPLES = 10;
+const MAX_PASSES = 5;
+
+export async function migrate(settings: Settings, options: { dryRun: boolean; replace: boolean }): Promise<void> {
+  using cleanup = new DisposableStack();
+  const control = cleanup.adopt(await Control.connect(settings, { wait: false }), (opened) => opened.close());
+  const record = await readRecord(control);
+  const { layout, databasesInUse } = await chooseTarget(control, settings);
+  const migration = new Migration(control, layout, databasesInUse);
+
+  const plan = await migration.plan();
+  report(plan, record, layout, options.replace);
+  if (plan.conflicts > 0 && !options.replace) throw conflictError(plan.examples[0], plan.conflicts);
+  const settled = record === null || (record.hold === null && sameLayout(record.layout, layout));
+  if (options.dryRun || (plan.total === 0 && settled)) {
+    console.log("Nothing was changed.");
+    return;
+  }
+
+  await migration.begin(plan);
+  const moved = await withProgress("Moving", plan.total, (advance) =>
+    migration.run(new Copier(options.replace), advance),
+  );
+  await migration.finish();
+  console.log(`Moved ${keysText(moved)}. Start or restart the proxies with these settings.`);
+}
+
+/** The backend's own databases where every key fits in them, and otherwise prefixes. */
+async function chooseTarget(control: Control, settings: Settings): Promise<Omit<StoredRecord, "hold">> {
+  const { prefixedDatabases } = await survey(control, []);
+  const used = sortedNumbers(prefixedDatabases, await filledDatabases(control));
+  const highest = used.at(-1) ?? 0;
+  const layout = possibleLayouts(control, settings).find(({ databases }) => highest < databases);
+  if (layout === undefined) throw tooFewDatabases(highest, settings.databases);
+  return { layout, databasesInUse: layout.native ? [] : used };
+}
+
+function report(plan: Plan, record: StoredRecord | null, layout: Layout, replace: boolean): void {
+  if (plan.total === 0) console.log("No key has to move.");
+  else if (record !== null && record.layout.native !== layout.native) {
+    console.log(layout.native ? "Databases become the backend's own." : "Databases become prefixes in its database 0.");
+  }
+  for (const database of sortedNumbers(plan.counts.keys())) {
+    console.log(`Database ${database}: ${keysText(plan.counts.get(database) ?? 0)} to move.`);
+  }
+  if (plan.conflicts > 0) console.log(`${keysText(plan.conflicts)} ${replace ? "to overwrite" : "in the way"}:`);
+  for (const { owner, from, to } of plan.examples) {
+    console.log(`  ${describeKey(owner)}: ${describePlace(from)} differs from ${describePlace(to)}`);
+  }
+  if (plan.conflicts > plan.examples.length) console.log(`  and ${plan.conflicts - plan.examples.length} more`);
+}
+
+function describePlace({ place }: BackendKey): string {
+  return quoted(place.stored) + (place.backendDatabase === 0 ? "" : ` (backend database ${place.backendDatabase})`);
+}
+
+function conflictError({ owner, from, to }: Move, count: number): Error {
+  const others = count > 1 ? ` (and ${count - 1} more)` : "";
+  return new Error(
+    `${describeKey(owner)}${others} exists under both mappings, with different values or expiries: delete one of the two on the backend, or run again with --replace to put ${describePlace(from)} over ${describePlace(to)}`,
+  );
+}
+
+class Migration {
+  readonly #control: Control;
+  readonly #mapping: Mapping;
+  #record: StoredRecord;
+
+  constructor(control: Control, layout: Layout, databasesInUse: number[]) {
+    this.#control = control;
+    this.#mapping = new Mapping(layout);
+    this.#record = { layout, databasesInUse, hold: null };
+  }
+
+  async plan(): Promise<Plan> {
+    const plan: Plan = {
+      counts: new Map(),
+      total: 0,
+      pins: new Set(),
+      databases: new Set(),
+      conflicts: 0,
+      examples: [],
+    };
+    const pins = [...this.#mapping.layout.pins, ...((await readRecord(this.#control))?.layout.pins ?? [])];
+    await this.#eachPage(async (moves) => {
+      for (const { owner } of moves) {
+        plan.counts.set(owner.database, (plan.counts.get(owner.database) ?? 0) + 1);
+        const pin = pins.find((candidate) => owner.key.startsWith(candidate));
+        if (pin === undefined) plan.databases.add(owner.database);
+        else plan.pins.add(pin);
+      }
+      plan.total += moves.length;
+      const conflicts = await findConflicts(moves);
+      plan.conflicts += conflicts.length;
+      plan.examples.push(...conflicts.slice(0, EXAMPLES - plan.examples.length));
+    });
+    return plan;
+  }
+
+  /** Makes every proxy refuse the keys that move, and waits until the running ones do. */
+  async begin(plan: Plan): Promise<void> {
+    const { layout, databasesInUse } = this.#record;
+    const moving = { pins: [...plan.pins], databases: [...plan.databases] };
+    this.#record = await updateRecord<StoredRecord>(this.#control, (current) => ({
+      layout,
+      databasesInUse: layout.native ? [] : sortedNumbers(databasesInUse, current?.databasesInUse ?? []),
+      hold: { until: "migrated", ...joinRanges(moving, current?.hold, current && displaced(current.layout, layout)) },
+    }));
+    await sleep(NOTICE_MS);
+    await dropDrafts(this.#control);
+  }
+
+  /** Ends with a pass that finds nothing left to move. */
+  async run(copier: Copier, advance: (keys: number) => void): Promise<number> {
+    let moved = 0;
+    for (let pass = 0; pass < MAX_PASSES; pass++) {
+      let found = 0;
+      await this.#eachPage(async (moves) => {
+        found += moves.length;
+        const outcomes = await copier.copy(moves);
+        // A migration that took over may be moving these very keys back, and deletes their new names.
+        await updateRecord(this.#control, (current) => this.#stillOurs(current));
+        const done = moves.filter((_, i) => outcomes[i] !== "conflict" && outcomes[i] !== "gone");
+        await Promise.all(done.map(({ from }) => from.call("UNLINK")));
+        moved += done.length;
+        advance(done.length);
+        if (outcomes.includes("conflict")) throw conflictError(moves[outcomes.indexOf("conflict")], 1);
+      });
+      if (found === 0) return moved;
+    }
+    throw new Error("keys keep appearing under their old names: stop whatever writes them, and run this again");
+  }
+
+  async finish(): Promise<void> {
+    await updateRecord(this.#control, (current) => {
+      const record = this.#stillOurs(current);
+      return isTransparent(record.layout) ? null : { ...record, hold: null };
+    });
+  }
+
+  #stillOurs(current: StoredRecord | null): StoredRecord {
+    if (current === null) return this.#record;
+    if (current.hold?.until === "migrated" && sameLayout(current.layout, this.#record.layout)) return current;
+    throw new Error("another process changed the record of the key mapping: let it finish, and run this again");
+  }
+
+  async #eachPage(visit: (moves: Move[]) => Promise<void>): Promise<void> {
+    const control = this.#control;
+    const mapping = this.#mapping;
+    await scanBackend(
+      control,
+      (database) => suspectNames(database, [mapping.layout]),
+      async (page) => {
+        const moves = page.flatMap((found): Move[] => {
+          const owner = ownerOf(found);
+          if (owner === null || !isHidden(mapping, found, owner)) return [];
+          if (owner.database >= mapping.layout.databases)
+            throw tooFewDatabases(owner.database, mapping.layout.databases);
+          return [
+            { owner, from: new BackendKey(control, found), to: new BackendKey(control, placeOf(mapping, owner)) },
+          ];
+        });
+        if (moves.length > 0) await visit(moves);
+        return false;
+      },
+    );
+  }
+}

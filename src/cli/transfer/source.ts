@@ -1,0 +1,126 @@
+import type { Redis } from "ioredis";
+import { type Access, type Address, Connection } from "../../backend/control/connection.ts";
+import { addressOf } from "../../backend/topology.ts";
+import { parseBackends } from "../../config/backend-url.ts";
+import { ConfigError } from "../../config/config-error.ts";
+import type { Settings } from "../../config/parameters.ts";
+import { readText } from "../../config/read-text.ts";
+import { isDenied } from "../../keyspace/record-store.ts";
+import type { StoredKey } from "../../keyspace/record-survey.ts";
+import { type Argument, askFieldExpiries, type RemoteKey } from "./remote-key.ts";
+
+const SILENCE_MS = 60_000;
+
+/** Clocks closer than this count as one, so that expiries are copied to the millisecond. */
+const CLOCK_TOLERANCE_MS = 1000;
+
+export async function clockOffset(server: Redis): Promise<number> {
+  const [seconds, microseconds] = (await server.time()).map(Number);
+  return Math.round(seconds * 1000 + microseconds / 1000) - Date.now();
+}
+
+export async function infoField(server: Redis, section: string, field: string): Promise<string> {
+  const line = (await server.info(section)).split("\r\n").find((text) => text.startsWith(`${field}:`));
+  return line?.slice(field.length + 1) ?? "";
+}
+
+function parseSource(url: string) {
+  let target: ReturnType<typeof parseBackends>;
+  try {
+    target = parseBackends([url]);
+  } catch (error) {
+    const problem = (error as Error).message.replace("the backend URL", "the URL to import from");
+    throw new ConfigError(problem.replace("clients choose theirs with SELECT", "every database is copied"));
+  }
+  if (target.sentinelName !== null || target.seeds.length > 1) {
+    throw new ConfigError("the URL to import from must name one server, as in redis://host:port");
+  }
+  return target;
+}
+
+/** The standalone server that an import reads. It is never written to. */
+export class Source {
+  readonly address: string;
+  lacksFieldExpiry = false;
+  readonly #seed: Address;
+  readonly #access: Access;
+  readonly #connections = new Map<number, Connection>();
+  #hasExpiryTimes = false;
+  /** What to add to a time on this machine's clock, and on the source's, to get the backend's. */
+  #localShift = 0;
+  #sourceShift = 0;
+
+  constructor(url: string, settings: Settings) {
+    const { seeds, username, password, tls } = parseSource(url);
+    const caFile = settings.backend_tls_ca_file;
+    const ca = caFile === "" ? undefined : readText(caFile, "backend_tls_ca_file");
+    [this.#seed] = seeds;
+    this.#access = {
+      username,
+      password,
+      tls: tls ? { ca, rejectUnauthorized: settings.backend_tls_verify } : undefined,
+    };
+    this.address = addressOf(this.#seed);
+  }
+
+  get server(): Connection {
+    return this.database(0);
+  }
+
+  database(index: number): Connection {
+    const connection = this.#connections.get(index) ?? new Connection(this.#seed, this.#access, SILENCE_MS, index);
+    this.#connections.set(index, connection);
+    return connection;
+  }
+
+  /** `backendOffset` is the `clockOffset` of the backend. */
+  async connect(backendOffset: number): Promise<void> {
+    try {
+      await this.server.open();
+      this.#hasExpiryTimes = Number.parseInt(await infoField(this.server, "server", "redis_version"), 10) >= 7;
+      const shift = backendOffset - (await clockOffset(this.server));
+      this.#localShift = backendOffset;
+      this.#sourceShift = Math.abs(shift) < CLOCK_TOLERANCE_MS ? 0 : shift;
+    } catch (error) {
+      throw new Error(`cannot read from ${this.address}: ${(error as Error).message}`);
+    }
+    if ((await infoField(this.server, "cluster", "cluster_enabled")) === "1") {
+      throw new Error(
+        `${this.address} is a cluster node, which holds only some of the keys: import reads a standalone`,
+      );
+    }
+  }
+
+  async libraryNames(): Promise<string[]> {
+    try {
+      const libraries = (await this.server.call("FUNCTION", "LIST")) as string[][];
+      return libraries.map((facts) => facts[facts.indexOf("library_name") + 1]);
+    } catch (error) {
+      if (isDenied(error)) return [];
+      throw error;
+    }
+  }
+
+  key({ backendDatabase, stored }: StoredKey): RemoteKey {
+    const server = this.database(backendDatabase);
+    const name = Buffer.from(stored, "latin1");
+    const shifted = (time: number, shift: number): number => (time < 0 ? time : time + shift);
+    const key: RemoteKey = {
+      call: <Reply>(command: string, args: Argument[] = []) => {
+        const [first, ...rest] = command.split(" ");
+        return server.callBuffer(first, [...rest, name, ...args]) as Promise<Reply>;
+      },
+      expiry: async () =>
+        this.#hasExpiryTimes
+          ? shifted(await key.call("PEXPIRETIME"), this.#sourceShift)
+          : shifted(await key.call("PTTL"), Date.now() + this.#localShift),
+      fieldExpiries: async (fields) =>
+        (await askFieldExpiries(key, this, fields)).map((time) => shifted(time, this.#sourceShift)),
+    };
+    return key;
+  }
+
+  close(): void {
+    for (const connection of this.#connections.values()) connection.retire();
+  }
+}
