@@ -14,7 +14,7 @@ export async function freePort(): Promise<number> {
   }
 }
 
-async function isFree(port: number): Promise<boolean> {
+export async function isFree(port: number): Promise<boolean> {
   const probe = await tryListen({ port, host: "127.0.0.1" });
   if (probe) await new Promise((resolve) => probe.close(resolve));
   return probe !== undefined;
