@@ -2,8 +2,9 @@ import { compare, type Entry } from "../compare.ts";
 import { Connection, encode, openMany } from "../connection.ts";
 import { expectBytes, keyName, smallValues } from "../dataset.ts";
 import { mixedLoad, uniform } from "../loads.ts";
+import { cpuSeconds } from "../processes.ts";
 import type { Finding } from "../results.ts";
-import type { Row } from "../stage.ts";
+import type { Endpoint, Row } from "../stage.ts";
 import { median, milliseconds } from "../statistics.ts";
 
 const MEBIBYTE = 1024 * 1024;
@@ -52,49 +53,75 @@ const workers: Row = {
   },
 };
 
-/** Sends a request up to five times, but stops after a second, and gives the median time. */
-async function timeRequest(connection: Connection, request: Buffer, valueBytes: number): Promise<number> {
-  const times: number[] = [];
+interface Job {
+  label: string;
+  request: Buffer;
+  replyBytes: number;
+  /** What the time in milliseconds is divided by, to give `unit`. */
+  size: number;
+  unit: string;
+}
+
+/** Sends a request up to five times, but stops after a second. The proxy's CPU time tells its cost from the shards'. */
+async function timeJob(proxy: Endpoint, { label, request, replyBytes, size, unit }: Job): Promise<Finding[]> {
+  using connection = await Connection.open(proxy.port);
+  const elapsed: number[] = [];
+  const cpu: number[] = [];
   const deadline = performance.now() + 1000;
-  do times.push(await milliseconds(async () => expectBytes(await connection.send(request, 1), valueBytes)));
-  while (times.length < 5 && performance.now() < deadline);
-  return median(times);
+  do {
+    const before = cpuSeconds(proxy.pids);
+    elapsed.push(await milliseconds(async () => expectBytes(await connection.send(request, 1), replyBytes)));
+    cpu.push((cpuSeconds(proxy.pids) - before) * 1000);
+  } while (elapsed.length < 5 && performance.now() < deadline);
+  return [
+    { what: `Elapsed, ${label}`, value: median(elapsed) / size, unit },
+    { what: `Proxy CPU, ${label}`, value: median(cpu) / size, unit },
+  ];
+}
+
+/** Puts each series together, from its smallest size to its largest. */
+function inSeries(findings: Finding[]): Finding[] {
+  return [...Map.groupBy(findings, ({ what }) => what.split(" of ")[0]).values()].flat();
 }
 
 const valueSize: Row = {
   id: "value-size",
   title: "One request, by value size",
   async run(stage) {
-    using connection = await Connection.open((await stage.slotless("proxy")).port);
-    const sets: Finding[] = [];
-    const gets: Finding[] = [];
+    const proxy = await stage.slotless("proxy");
+    const findings: Finding[] = [];
     for (const bytes of [1, 8, 64, 512].map((size) => stage.shrunk(size * MEBIBYTE))) {
-      const size = bytes / MEBIBYTE;
-      const label = `${Number(size.toPrecision(3))} MiB`;
-      const set = await timeRequest(connection, encode(["SET", "large", Buffer.alloc(bytes, "x")]), 0);
-      const get = await timeRequest(connection, encode(["GET", "large"]), bytes);
-      sets.push({ what: `SET of ${label}`, value: set / size, unit: "ms/MiB" });
-      gets.push({ what: `GET of ${label}`, value: get / size, unit: "ms/MiB" });
+      const per = { size: bytes / MEBIBYTE, unit: "ms/MiB" };
+      const amount = `${Number(per.size.toPrecision(3))} MiB`;
+      const set = encode(["SET", "large", Buffer.alloc(bytes, "x")]);
+      const get = encode(["GET", "large"]);
+      findings.push(...(await timeJob(proxy, { label: `SET of ${amount}`, request: set, replyBytes: 0, ...per })));
+      findings.push(...(await timeJob(proxy, { label: `GET of ${amount}`, request: get, replyBytes: bytes, ...per })));
     }
-    return { findings: [...sets, ...gets] };
+    return { findings: inSeries(findings) };
   },
 };
 
 const mgetSize: Row = {
   id: "mget-size",
-  title: "One MGET, by keys",
+  title: "One request, by keys",
   async run(stage) {
     const proxy = await stage.slotless("proxy");
     const dataset = smallValues(stage.settings.shrink);
     await stage.preload(proxy, dataset);
-    using connection = await Connection.open(proxy.port);
     const findings: Finding[] = [];
     for (const length of [1000, 10_000, 100_000, 1_000_000].map(stage.shrunk)) {
       const keys = Array.from({ length }, (_, index) => keyName(dataset, index % dataset.keys));
-      const time = await timeRequest(connection, encode(["MGET", ...keys]), length * dataset.valueBytes);
-      findings.push({ what: `${length.toLocaleString("en-US")} keys`, value: (time * 1000) / length, unit: "µs/key" });
+      const job = {
+        label: `MGET of ${length.toLocaleString("en-US")}`,
+        request: encode(["MGET", ...keys]),
+        replyBytes: length * dataset.valueBytes,
+        size: length / 1000,
+        unit: "µs/key",
+      };
+      findings.push(...(await timeJob(proxy, job)));
     }
-    return { findings };
+    return { findings: inSeries(findings) };
   },
 };
 
