@@ -41,7 +41,9 @@ export function redisBenchmark(port: number, workload: Workload): Load {
     clearTimeout(watchdog);
     const output = await child.output();
     const figures = output.match(/(,"(?:[\d.]+|inf)"){7}$/m)?.[0].match(/[\d.]+|inf/g);
-    if (exitCode !== 0 || !figures) throw new Error(`redis-benchmark failed or hung: ${output.trim()}`);
+    if (exitCode !== 0 || !figures) {
+      throw new Error(`redis-benchmark stopped: ${output.match(/^Error.*/m)?.[0] ?? "it hung or gave no figures"}`);
+    }
 
     const [reported, , , p50Ms, , p99Ms] = figures.map(Number);
     // Its clock counts whole milliseconds, so it reports a shorter run as infinitely fast.
