@@ -1,5 +1,5 @@
 import { SLOT_COUNT } from "../slot.ts";
-import { type ClusterView, hasSlots, type NodeLine, type SlotRange } from "./cluster-nodes.ts";
+import { type ClusterView, hasSlots, type NodeLine, type SlotRange, sharesNode } from "./cluster-nodes.ts";
 
 /** The best that is known of one node. */
 export interface Member {
@@ -39,8 +39,6 @@ export class ClusterMap {
   }
 
   #ofOneCluster(views: ClusterView[]): ClusterView[] {
-    const sharesNode = (view: ClusterView, known: Map<string, unknown>): boolean =>
-      view.lines.keys().some((id) => known.has(id));
     const ours = views.filter((view) => sharesNode(view, this.members));
     const founder = views.find(hasSlots);
     if (ours.some(hasSlots) || founder === undefined) return ours;
@@ -66,9 +64,11 @@ export class ClusterMap {
   }
 
   #forget(views: ClusterView[]): void {
+    // A primary that was replaced and does not know it has no say.
+    const trusted = views.filter(({ myself }) => myself.slots.length === 0 || this.members.get(myself.id)?.slots.length);
     for (const [id, { witnesses }] of this.members) {
       if (linesAbout(id, views).length > 0) continue;
-      if (views.some((view) => witnesses.has(view.myself.id))) this.members.delete(id);
+      if (trusted.some((view) => witnesses.has(view.myself.id))) this.members.delete(id);
     }
   }
 

@@ -72,3 +72,7 @@ export function parseClusterNodes(text: string, askedAt: Address): ClusterView |
 export function hasSlots(view: ClusterView): boolean {
   return view.lines.values().some((line) => line.slots.length > 0);
 }
+
+export function sharesNode(view: ClusterView, known: Map<string, unknown>): boolean {
+  return view.lines.keys().some((id) => known.has(id));
+}

@@ -1,10 +1,10 @@
-import type { NodeView } from "../topology.ts";
+import { addressOf, type NodeView } from "../topology.ts";
 import { ClusterMap, type Member } from "./cluster-map.ts";
-import { type ClusterView, hasSlots, parseClusterNodes } from "./cluster-nodes.ts";
+import { type ClusterView, hasSlots, parseClusterNodes, sharesNode } from "./cluster-nodes.ts";
 import type { Address } from "./connection.ts";
 import { askAll, type Peer, type Peers, problemsOf } from "./peer.ts";
 import { keepShardOrder, type UnnamedShard } from "./shard-order.ts";
-import type { ShardLayout, Source } from "./source.ts";
+import { SetupError, type ShardLayout, type Source } from "./source.ts";
 
 const NAMING_TTL_MS = 30_000;
 
@@ -43,6 +43,7 @@ export class ClusterSource implements Source {
     await gather(this.#addresses());
     if (!views.some(hasSlots)) await gather(this.#seeds);
     if (views.length === 0) throw new Error(problemsOf([...asked]));
+    if (this.shards.length === 0) checkOneCluster(views);
     this.#map.merge(views);
     await this.#readNaming(views.find(hasSlots));
     // Nodes that are new, or at a new address.
@@ -117,4 +118,11 @@ export class ClusterSource implements Source {
     const aliases = [...new Set(hosts)].map((host) => `${host}:${member.port}`);
     return this.#peers.at(address).view(id, aliases);
   }
+}
+
+function checkOneCluster(views: ClusterView[]): void {
+  const [first, ...others] = views.filter(hasSlots);
+  const stranger = others.find((view) => !sharesNode(view, first.lines));
+  if (stranger === undefined) return;
+  throw new SetupError(`${addressOf(first.askedAt)} and ${addressOf(stranger.askedAt)} are in separate clusters`);
 }
