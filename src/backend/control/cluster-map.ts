@@ -65,7 +65,9 @@ export class ClusterMap {
 
   #forget(views: ClusterView[]): void {
     // A primary that was replaced and does not know it has no say.
-    const trusted = views.filter(({ myself }) => myself.slots.length === 0 || this.members.get(myself.id)?.slots.length);
+    const trusted = views.filter(
+      ({ myself }) => myself.slots.length === 0 || this.members.get(myself.id)?.slots.length,
+    );
     for (const [id, { witnesses }] of this.members) {
       if (linesAbout(id, views).length > 0) continue;
       if (trusted.some((view) => witnesses.has(view.myself.id))) this.members.delete(id);
