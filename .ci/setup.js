@@ -56,11 +56,13 @@ function isUsable(server) {
 
 /** Makes `server` the one that the npm scripts find, if it will do. */
 function adopt(server) {
-  if (!isUsable(server)) return false;
+  if (!server) return false;
   mkdirSync(dirname(SERVER), { recursive: true });
   rmSync(SERVER, { force: true });
   symlinkSync(resolve(server), SERVER);
-  return true;
+  if (isUsable(SERVER)) return true;
+  rmSync(SERVER);
+  return false;
 }
 
 async function installFromCondaForge() {
