@@ -43,6 +43,12 @@ describe("connecting", () => {
     await expect(connect("blind:right@")).rejects.toThrow(/NOPERM/);
   });
 
+  test("a user who may not list a cluster's nodes is thrown", async () => {
+    await using cluster = await startCluster({ shards: 1 });
+    await onEvery(cluster.nodes, "ACL", "SETUSER", "default", "-cluster|nodes");
+    await expect(startControl(cluster, {}, { wait: true })).rejects.toThrow(/read its topology: NOPERM/);
+  });
+
   test("TLS uses the nodes' TLS ports, and a certificate from another authority is thrown", async () => {
     await using cluster = await startCluster({ shards: 2, tls: true });
     using control = await startControl(cluster, { backend_tls_ca_file: cluster.tls.ca });

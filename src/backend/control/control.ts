@@ -120,7 +120,9 @@ export class Control {
       try {
         return await this.#discover();
       } catch (error) {
-        if (!wait || error instanceof SetupError || this.#closing.signal.aborted) throw error;
+        if (error instanceof SetupError || this.#closing.signal.aborted) throw error;
+        for (const peer of this.#peers.all()) checkUsable(peer);
+        if (!wait) throw error;
         this.#complain("waiting for the backend", error);
         if (!(await this.#sleep(CONNECT_RETRY_MS))) throw error;
       }

@@ -138,6 +138,10 @@ export class Peers implements PeerOptions {
     return peer;
   }
 
+  all(): Iterable<Peer> {
+    return this.#peers.values();
+  }
+
   /** Call this after a refresh, which asks every server that still matters. */
   dropUnused(refreshStarted: number): void {
     for (const [name, peer] of this.#peers) {

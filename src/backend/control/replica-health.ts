@@ -38,6 +38,7 @@ export class ReplicaHealth {
   reason = "";
   #lagMs = 0;
   #syncedRound = -1;
+  #syncedOffset = 0;
   #history: string | undefined;
   /** The offsets that it has yet to reach, oldest first. */
   #marks: Mark[] = [];
@@ -83,9 +84,12 @@ export class ReplicaHealth {
       this.#syncedRound = -1;
       return;
     }
+    // It restarted from an older copy.
+    if (offset < this.#syncedOffset) this.#syncedRound = -1;
     const reached = this.#marks.findLastIndex((mark) => mark.offset <= offset);
     if (reached < 0) return;
     this.#syncedRound = this.#marks[reached].round;
+    this.#syncedOffset = this.#marks[reached].offset;
     this.#marks.splice(0, reached + 1);
   }
 

@@ -90,8 +90,8 @@ export class SentinelSource implements Source {
     }
     const votes = new Map<string | undefined, boolean>();
     for (const [{ peer }, { epoch, down }] of reports) {
-      // A sentinel that has promoted a replica still reports on the old primary for a while.
-      votes.set(peer.identity.run_id, down && epoch === this.#epoch && !changed);
+      // By run id, because a seed can be a second name for a listed sentinel.
+      votes.set(peer.identity.run_id, down && epoch === this.#epoch);
     }
     this.#givenUp = 2 * [...votes.values()].filter(Boolean).length > votes.size;
     if (reports.size === 0) this.#explainSilence();

@@ -39,7 +39,7 @@ export async function readSentinel(redis: Redis, name: string): Promise<Sentinel
   return {
     primary: { host: address[0], port: Number(address[1]) },
     epoch: Number(state["config-epoch"]),
-    down: (state.flags ?? "").split(",").includes("o_down"),
+    down: state.ip === address[0] && state.port === address[1] && (state.flags ?? "").split(",").includes("o_down"),
     promoting: PROMOTING_STATE.test(state["failover-state"] ?? ""),
     others: others
       .map(fieldsOf)
