@@ -1,4 +1,4 @@
-import { slotOf } from "../backend/slot.ts";
+import { slotOf, slotOfBytes } from "../backend/slot.ts";
 import { databasePrefix, MARKER, pinPrefix, splitStoredName, tagOfPin, tagOfPinnedDatabase } from "./stored-names.ts";
 
 /** Everything that decides where a key is stored. Plain data, so that it can be posted and recorded. */
@@ -13,14 +13,23 @@ export interface Layout {
 }
 
 export class Prefix {
-  readonly bytes: Buffer;
+  readonly #headers = new Array<Buffer | null>(256).fill(null);
 
   /** `slot` is where a pin puts its keys, or -1 when each key keeps its own. */
   constructor(
     readonly text: string,
     readonly slot: number,
-  ) {
-    this.bytes = Buffer.from(text, "latin1");
+  ) {}
+
+  /** The start of a bulk string that holds this prefix and a key of `keyLength` bytes. */
+  headerFor(keyLength: number): Buffer {
+    return (keyLength < this.#headers.length ? this.#headers[keyLength] : null) ?? this.#makeHeader(keyLength);
+  }
+
+  #makeHeader(keyLength: number): Buffer {
+    const header = Buffer.from(`$${this.text.length + keyLength}\r\n${this.text}`, "latin1");
+    if (keyLength < this.#headers.length) this.#headers[keyLength] = header;
+    return header;
   }
 }
 
@@ -44,6 +53,7 @@ export class DatabaseNames {
   /** Where `rest` is null, this goes before a name that starts with the marker, so it can reach no other key. */
   readonly escape: Prefix;
   readonly backendDatabase: number;
+  readonly #cluster: boolean;
 
   constructor(
     readonly database: number,
@@ -51,6 +61,7 @@ export class DatabaseNames {
   ) {
     const inName = layout.native ? 0 : database;
     const whole = layout.pinnedDatabases.includes(database);
+    this.#cluster = layout.cluster;
     this.backendDatabase = layout.native ? database : 0;
     this.escape = new Prefix(databasePrefix(inName), -1);
     if (whole) this.rest = pinned(inName, tagOfPinnedDatabase(database));
@@ -67,6 +78,11 @@ export class DatabaseNames {
     for (let i = 0; i < pins.length; i++) if (startsWith(bytes, start, end, pins[i].bytes)) return pins[i].prefix;
     if (this.rest !== null) return this.rest;
     return bytes[start] === MARKER_BYTES[0] && startsWith(bytes, start, end, MARKER_BYTES) ? this.escape : null;
+  }
+
+  slotOfBytes(prefix: Prefix | null, bytes: Uint8Array, start: number, end: number): number {
+    if (prefix !== null && prefix.slot >= 0) return prefix.slot;
+    return this.#cluster ? slotOfBytes(bytes, start, end) : 0;
   }
 
   prefixOf(key: string): Prefix | null {

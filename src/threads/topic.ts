@@ -33,7 +33,7 @@ class Peer {
   }
 
   #post(message: Message): void {
-    this.port.postMessage(message);
+    this.port.postMessage(message, []);
   }
 
   async #receive(message: Message): Promise<void> {
@@ -75,10 +75,10 @@ async function askEveryWorker(topic: string, argument: unknown): Promise<unknown
   });
 }
 
-/** Called by the main thread for each worker that it starts. */
+/** Called by the main thread for each worker that it starts. The worker hears questions once it has asked one. */
 export function connectWorker(worker: Worker): void {
   const peer = new Peer(worker);
-  workers.add(peer);
+  worker.once("message", () => workers.add(peer));
   worker.once("exit", () => {
     workers.delete(peer);
     peer.abandon();
@@ -89,10 +89,9 @@ export function connectWorker(worker: Worker): void {
 export class Topic<Argument, Answer> {
   constructor(readonly name: string) {}
 
-  /** A worker must register all its handlers before it first yields, or an early question finds none. */
+  /** A worker registers all its handlers as soon as its first question is answered, or an early one finds none. */
   serve(handler: (argument: Argument) => Answer | Promise<Answer>): void {
     handlers.set(this.name, handler);
-    if (!isMainThread) main();
   }
 
   askMain(argument: Argument): Promise<Answer> {

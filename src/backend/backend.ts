@@ -1,0 +1,201 @@
+import { type Argument, encodeCommand } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import { Block, type BlockResult, type CallOptions, CommandCall, NO_SLOT } from "./call.ts";
+import { isNotRun, notRun } from "./failures.ts";
+import { type LinkContext, Node } from "./node.ts";
+import type { PrivateLink } from "./private-link.ts";
+import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
+import { RETRY_MS, Router } from "./router.ts";
+import { Shard } from "./shard.ts";
+import { SLOT_COUNT } from "./slot.ts";
+import { addressOf, type NodeView, type ReplicaView, type Topology } from "./topology.ts";
+
+export const SWEEP_MS = 50;
+
+/** One worker's view of the servers, and its way to them. A standalone group is a cluster of one shard. */
+export class Backend {
+  shards: Shard[] = [];
+  readonly router: Router;
+  /** Swept here, so that no link needs a timer of its own. */
+  readonly privateLinks = new Set<PrivateLink>();
+  #nodes = new Map<string, Node>();
+  readonly #retired = new Set<Node>();
+  readonly #listeners: (() => void)[] = [];
+  readonly #fetchTopology: () => Promise<Topology>;
+  #shape = "";
+  #refreshing = false;
+
+  constructor(
+    readonly context: LinkContext,
+    /** The control path's probe round, in shared memory. */
+    readonly probeRound: Int32Array,
+    topology: Topology,
+    fetchTopology: () => Promise<Topology>,
+  ) {
+    this.#fetchTopology = fetchTopology;
+    this.router = new Router(context, this);
+    this.apply(topology);
+    setInterval(() => this.#sweep(), SWEEP_MS);
+  }
+
+  /** Primaries and replicas. */
+  get nodes(): Node[] {
+    return [...this.#nodes.values()];
+  }
+
+  ownerOf(slot: number): Node | null {
+    return this.router.owners[slot];
+  }
+
+  /** A shard that is up, if there is one, for a question that any node can answer. */
+  anyShard(): Shard {
+    return this.shards.find((shard) => shard.primary.downSince === 0) ?? this.shards[0];
+  }
+
+  /** Called after a node, a primary, a slot's owner or the set of migrating slots has changed. */
+  onTopologyChange(listener: () => void): void {
+    this.#listeners.push(listener);
+  }
+
+  /** To the slot's primary, through redirects and failovers. Never rejects: a failure is an error reply. */
+  call(slot: number, args: Argument[], options: CallOptions = {}): Promise<Reply> {
+    return new Promise((resolve) => this.router.send(new CommandCall(slot, encodeCommand(args), options, resolve)));
+  }
+
+  /** The same for MULTI, `commands` and EXEC. */
+  transact(slot: number, commands: Argument[][], options: CallOptions = {}): Promise<BlockResult> {
+    return new Promise((resolve) => this.router.send(new Block(slot, commands, options, resolve)));
+  }
+
+  /** To one node and no other, at once. It fails at once if the node is down. */
+  callNode(node: Node, args: Argument[], options: CallOptions = {}): Promise<Reply> {
+    return new Promise((resolve) => {
+      const call = new CommandCall(NO_SLOT, encodeCommand(args), options, resolve);
+      const link = node.link(call.lane);
+      if (link.downSince === 0) link.send(call);
+      else resolve(node.downError(call.lane));
+    });
+  }
+
+  /** To whichever node is the shard's primary, waiting for it as a keyed call would. */
+  callShard(shard: Shard, args: Argument[], options: CallOptions = {}): Promise<Reply> {
+    return this.persist(shard, (node) => this.callNode(node, args, options));
+  }
+
+  /**
+   * Runs `attempt` on the primary of a slot or a shard, and again while its reply says that nothing ran, for at most
+   * `backend_timeout`. It is the router's work for callers with a link of their own, and keeps no order between them.
+   */
+  async persist(target: number | Shard, attempt: (node: Node, asking: boolean) => Promise<Reply>): Promise<Reply> {
+    const { settings, cluster } = this.context;
+    let deadline = Number.POSITIVE_INFINITY;
+    let asked: Node | undefined;
+    for (let tries = 1; ; tries++) {
+      const node = asked ?? (typeof target === "number" ? this.ownerOf(target) : target.primary);
+      const downSince = node?.downSince ?? 0;
+      let reply: Reply;
+      if (node === null) reply = notRun(`no shard serves slot ${target}`);
+      else reply = downSince === 0 ? await attempt(node, asked !== undefined) : node.downError();
+
+      const redirect = cluster ? parseRedirect(reply) : null;
+      if (redirect === null && !isNotRun(reply) && !isPassingRefusal(reply, cluster)) return reply;
+      const named = redirect !== null && node !== null ? this.router.follow(redirect, node) : undefined;
+      asked = redirect?.kind === "ASK" ? named : undefined;
+      const now = performance.now();
+      deadline = Math.min(deadline, now + settings.backend_timeout);
+      if (now >= deadline || (downSince !== 0 && now >= downSince + settings.backend_timeout)) {
+        return redirect === null ? reply : notRun(`no shard serves slot ${redirect.slot}`);
+      }
+      if (named !== undefined && tries <= 2) continue;
+      this.refreshSoon();
+      await Bun.sleep(RETRY_MS);
+    }
+  }
+
+  resolve({ address }: Redirect, from: Node): Node | undefined {
+    // An empty host means the host of the node that answered.
+    const named = /^:\d+$/.test(address) ? from.view.host + address : address;
+    return this.shards.find(({ primary }) => primary.view.aliases.includes(named))?.primary;
+  }
+
+  /** Resolves with a view that is no older than the question. */
+  async refresh(): Promise<void> {
+    this.apply(await this.#fetchTopology(), true);
+  }
+
+  refreshSoon(): void {
+    if (this.#refreshing) return;
+    this.#refreshing = true;
+    this.refresh().finally(() => {
+      this.#refreshing = false;
+    });
+  }
+
+  /** With `overrule`, owners learnt from MOVED give way even to a view that has not changed. */
+  apply(topology: Topology, overrule = false): void {
+    const previous = this.#nodes;
+    this.#nodes = new Map();
+    this.shards = topology.shards.map((view, index) => {
+      const shard = this.shards.find((known) => known.view.id === view.id) ?? new Shard(index, view);
+      const primary = this.#adopt(view.primary, shard, previous);
+      const moved = !Bun.deepEquals([view.slots, view.migrating], [shard.view.slots, shard.view.migrating]);
+      if (moved || primary !== shard.primary) shard.settledRound = this.probeRound[0];
+      primary.unavailableSince = view.available ? 0 : primary.unavailableSince || performance.now();
+      // Connected from the start, so that an outage is counted from when it began and not from the first request.
+      primary.link(0);
+      Object.assign(shard, { index, view, primary });
+      shard.replicas = view.replicas.map((replica) => this.#adoptReplica(replica, shard, previous));
+      shard.weigh();
+      return shard;
+    });
+    for (const [identity, node] of previous) {
+      if (this.#nodes.has(identity)) continue;
+      node.retired = true;
+      this.#retired.add(node);
+    }
+
+    const shape = JSON.stringify([topology.version, topology.shards.map((view) => view.migrating)]);
+    const changed = shape !== this.#shape;
+    this.#shape = shape;
+    if (changed || overrule) this.#assignSlots();
+    this.router.releaseAll();
+    if (changed) for (const listener of this.#listeners) listener();
+  }
+
+  #adopt(view: NodeView, shard: Shard, previous: Map<string, Node>): Node {
+    const identity = `${view.id} ${addressOf(view)}`;
+    const node = previous.get(identity) ?? new Node(view, shard, this.context, this.router);
+    node.view = view;
+    node.shard = shard;
+    this.#nodes.set(identity, node);
+    return node;
+  }
+
+  #adoptReplica(view: ReplicaView, shard: Shard, previous: Map<string, Node>): Node {
+    const node = this.#adopt(view, shard, previous);
+    node.unavailableSince = 0;
+    // Reads that wait on a frozen replica go to the primary now, and not after backend_timeout.
+    if (view.state === "down") for (const link of node.links) link?.abandonReplicaReads();
+    return node;
+  }
+
+  #assignSlots(): void {
+    const owners = new Array<Node | null>(SLOT_COUNT).fill(null);
+    for (const { view, primary } of this.shards) {
+      for (const [first, last] of view.slots) owners.fill(primary, first, last + 1);
+    }
+    for (let slot = 0; slot < SLOT_COUNT; slot++) this.router.assign(slot, owners[slot]);
+  }
+
+  #sweep(): void {
+    for (const node of this.#nodes.values()) for (const link of node.links) link?.sweep(SWEEP_MS);
+    for (const node of this.#retired) {
+      for (const link of node.links) {
+        if (link?.idle) link.close("it has left the backend");
+        else link?.sweep(SWEEP_MS);
+      }
+      if (node.links.every((link) => link?.idle !== false)) this.#retired.delete(node);
+    }
+    for (const link of this.privateLinks) link.sweep(SWEEP_MS);
+  }
+}

@@ -1,0 +1,128 @@
+import { type Argument, encodeCommand } from "../resp/frame.ts";
+import type { Outbox } from "../resp/outbox.ts";
+import type { Protocol, Reply } from "../resp/reply.ts";
+import type { Node } from "./node.ts";
+
+/** Running it twice does no harm, so it is sent again when its link dies. */
+export const REPEATABLE = 1;
+/** It names several keys of one slot, so it draws TRYAGAIN while that slot migrates. */
+export const MULTI_KEY = 2;
+/** It also names a key that never exists, so nothing of it ever runs in a migrating slot. */
+export const GUARDED = 4;
+/** A replica may answer it. */
+export const ANY_COPY = 8;
+/** It runs user code, which can return any error text after it has had effects. */
+export const SCRIPT = 16;
+/** It is a `Block`. */
+export const BLOCK = 32;
+/** It was sent to a replica, and falls back to the primary. */
+export const ON_REPLICA = 64;
+
+/** The slot of a call that is addressed to a node, and follows no redirect. */
+export const NO_SLOT = -1;
+
+/** A link serves one protocol and one of the backend's databases, so it never changes state under its calls. */
+export function laneOf(protocol: Protocol, backendDatabase: number): number {
+  return backendDatabase * 2 + (protocol - 2);
+}
+
+/** The state of a call that could not be delivered at the first try. */
+export interface Detour {
+  deadline: number;
+  bounces: number;
+  retryAt: number;
+  /** Where ASK pointed. It holds only while `owner` still owns the slot. */
+  ask: { target: Node; owner: Node | null } | null;
+  /** The error with which a node turned it away for now, which is its answer if it cannot be sent again. */
+  refusal: Reply | null;
+}
+
+/** One message for a backend, and the one reply that it is owed. Fields are set in the constructor alone, for speed. */
+export abstract class Call {
+  /** Calls of one origin on one slot run in the order of their `sequence`. */
+  declare readonly origin: object | null;
+  declare slot: number;
+  declare readonly lane: number;
+  declare flags: number;
+  declare sequence: number;
+  declare nextOnLink: Call | null;
+  declare detour: Detour | null;
+
+  constructor(origin: object | null, slot: number, lane: number, flags: number) {
+    this.origin = origin;
+    this.slot = slot;
+    this.lane = lane;
+    this.flags = flags;
+    this.sequence = 0;
+    this.nextOnLink = null;
+    this.detour = null;
+  }
+
+  /** May be called again, after a redirect. */
+  abstract writeTo(outbox: Outbox): void;
+
+  /** Called exactly once. A failure arrives as an error reply. */
+  abstract onReply(reply: Reply): void;
+}
+
+export interface CallOptions {
+  protocol?: Protocol;
+  /** The backend's own database: `DatabaseNames.backendDatabase`. */
+  database?: number;
+  flags?: number;
+  origin?: object;
+}
+
+export class CommandCall extends Call {
+  readonly #bytes: Buffer;
+  readonly #callback: (reply: Reply) => void;
+
+  constructor(slot: number, bytes: Buffer, options: CallOptions, callback: (reply: Reply) => void) {
+    super(options.origin ?? null, slot, laneOf(options.protocol ?? 2, options.database ?? 0), options.flags ?? 0);
+    this.#bytes = bytes;
+    this.#callback = callback;
+  }
+
+  writeTo(outbox: Outbox): void {
+    outbox.append(this.#bytes, 0, this.#bytes.length);
+  }
+
+  onReply(reply: Reply): void {
+    this.#callback(reply);
+  }
+}
+
+export interface BlockResult {
+  /** EXEC's reply, or the failure that kept it from arriving. */
+  reply: Reply;
+  /** Why EXEC was aborted, when a command was refused while queueing. */
+  queueError: Reply | null;
+}
+
+/** MULTI, some commands and EXEC, written in one piece so that they can share a link with other clients. */
+export class Block extends CommandCall {
+  queueError: Reply | null = null;
+  readonly #interimReplies: number;
+  #awaited = 0;
+
+  constructor(slot: number, commands: Argument[][], options: CallOptions, callback: (result: BlockResult) => void) {
+    const bytes = Buffer.concat([["MULTI"], ...commands, ["EXEC"]].map(encodeCommand));
+    super(slot, bytes, options, (reply) => callback({ reply, queueError: this.queueError }));
+    this.flags |= BLOCK | MULTI_KEY;
+    this.#interimReplies = commands.length + 1;
+  }
+
+  override writeTo(outbox: Outbox): void {
+    this.#awaited = this.#interimReplies;
+    this.queueError = null;
+    super.writeTo(outbox);
+  }
+
+  /** Takes MULTI's reply and each QUEUED. Returns false for the reply that ends the block. */
+  absorb(reply: Reply): boolean {
+    if (this.#awaited === 0) return false;
+    this.#awaited--;
+    if (reply.isError) this.queueError ??= reply;
+    return true;
+  }
+}

@@ -1,0 +1,103 @@
+import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
+import { ErrorReply, error } from "../resp/replies.ts";
+import type { Protocol } from "../resp/reply.ts";
+import type { Backend } from "./backend.ts";
+import { laneOf } from "./call.ts";
+import type { Node } from "./node.ts";
+import { PrivateLink } from "./private-link.ts";
+
+/** An idle link is closed after one to two of these. */
+const IDLE_MS = 500;
+
+/** Connections left free on a node, so that shared links, probes and operators can always connect. */
+function reserveOf(node: Node): number {
+  return Math.min(node.view.maxClients >> 1, 24 + 8 * node.context.settings.workers);
+}
+
+/** Private links for clients, pooled, and capped for each shard over all workers. */
+export class Leases {
+  readonly #backend: Backend;
+  /** The cell that counts each leased link. */
+  readonly #leased = new Map<PrivateLink, number>();
+  #idle: PrivateLink[] = [];
+  #stale = new Set<PrivateLink>();
+
+  constructor(backend: Backend) {
+    this.#backend = backend;
+    setInterval(() => this.#closeStale(), IDLE_MS);
+  }
+
+  /**
+   * Rejects with an ErrorReply at the cap. A link that could not connect is returned all the same, and fails its calls
+   * as not run. Give it back with `release`, or `close` it if it may hold any state.
+   */
+  async acquire(node: Node, protocol: Protocol, backendDatabase: number): Promise<PrivateLink> {
+    const lane = laneOf(protocol, backendDatabase);
+    const at = this.#idle.findLastIndex((link) => link.node === node && link.lane === lane && !link.closed);
+    const link = at < 0 ? await this.#open(node, protocol, backendDatabase) : this.#idle.splice(at, 1)[0];
+    this.#stale.delete(link);
+    if (link.closed) return link;
+    const cell = shardCell(node.shard.index, ShardCount.leases);
+    this.#leased.set(link, cell);
+    node.context.counters.add(cell);
+    return link;
+  }
+
+  /** The caller vouches that the link is clean: no watch, no subscription, no MULTI. */
+  release(link: PrivateLink): void {
+    if (!this.#endLease(link) || link.closed) return;
+    Object.assign(link, { patient: false, onPush: null, onLost: null });
+    if (link.idle) this.#idle.push(link);
+    else link.close();
+  }
+
+  #endLease(link: PrivateLink): boolean {
+    const cell = this.#leased.get(link);
+    if (cell !== undefined) link.node.context.counters.add(cell, -1);
+    return this.#leased.delete(link);
+  }
+
+  async #open(node: Node, protocol: Protocol, database: number): Promise<PrivateLink> {
+    const { counters, settings } = node.context;
+    const cell = shardCell(node.shard.index, ShardCount.pooled_links);
+    const room = node.view.maxClients > 0 ? node.view.maxClients - reserveOf(node) : Number.POSITIVE_INFINITY;
+    const cap = Math.min(settings.max_backend_connections, room);
+    if (counters.total(cell) >= cap) {
+      const spare = this.#idle.find((link) => link.node.shard === node.shard && !link.closed);
+      spare?.close();
+      await spare?.ended;
+    }
+    // Counted before the check, so that two workers cannot both take the last place.
+    counters.add(cell);
+    if (counters.total(cell) > cap) {
+      counters.add(cell, -1);
+      throw refusal(node, cap === room ? "its maxclients" : `max_backend_connections (${cap})`);
+    }
+    const link = new PrivateLink(this.#backend, node, { protocol, database });
+    link.ended.then(() => {
+      counters.add(cell, -1);
+      this.#endLease(link);
+    });
+    // Other proxies and direct clients take places on the node too.
+    const info = (await link.call(["INFO", "clients"])).text;
+    const field = (name: string): number => Number(new RegExp(`^${name}:(\\d+)`, "m").exec(info)?.[1] ?? 0);
+    if (field("connected_clients") + field("cluster_connections") > room || info.includes("max number of clients")) {
+      link.close();
+      throw refusal(node, "its maxclients");
+    }
+    return link;
+  }
+
+  #closeStale(): void {
+    for (const link of this.#stale) link.close();
+    this.#idle = this.#idle.filter((link) => !link.closed);
+    this.#stale = new Set(this.#idle);
+  }
+}
+
+function refusal(node: Node, limit: string): ErrorReply {
+  node.context.counters.add(Count.lease_refusals_total);
+  return new ErrorReply(
+    error(`ERR this command needs a connection of its own to ${node.label}, and ${limit} allows no more`),
+  );
+}

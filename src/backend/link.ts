@@ -1,0 +1,187 @@
+import type { Socket, SocketHandler, TLSOptions } from "bun";
+import { type Counters, ShardCount, shardCell } from "../metrics/counters.ts";
+import { type Argument, encodeCommand } from "../resp/frame.ts";
+import { Outbox } from "../resp/outbox.ts";
+import type { Reply } from "../resp/reply.ts";
+import { ReplyReader } from "../resp/reply-reader.ts";
+import { BLOCK, type Block, type Call } from "./call.ts";
+
+const PUSH = 0x3e;
+const KEEPALIVE_MS = 15_000;
+
+export interface Destination {
+  host: string;
+  port: number;
+  tls: TLSOptions | undefined;
+  /** All must succeed before any call is written. */
+  handshake: Argument[][];
+  counters: Counters;
+  shardIndex: number;
+}
+
+export interface LinkOwner {
+  onReady(): void;
+  onAnswer(call: Call, reply: Reply): void;
+  /** A RESP3 push, or a reply that no call waits for. Returns false when none is expected. */
+  onUnrequested(reply: Reply): boolean;
+  /** `written` may have run; `unwritten` never left the proxy. */
+  onClose(reason: string, written: Call[], unwritten: Call[]): void;
+}
+
+/** One backend socket and its queue of calls. A call leaves the queue only by its reply or the link's death. */
+export class Link {
+  static readonly #handlers: SocketHandler<Link> = {
+    open: (socket) => socket.data.#onOpen(socket),
+    handshake: (socket, _success, cause) => socket.data.#onTlsHandshake(socket, cause),
+    data: (socket, chunk) => socket.data.#onData(chunk),
+    drain: (socket) => socket.data.#onDrain(),
+    end: (socket) => socket.data.close("the node closed the connection"),
+    close: (socket, cause) => socket.data.close(cause?.message ?? "the node closed the connection"),
+    // A handler threw, so the queues may be out of step. Only a new worker is sure to be right.
+    error: (_socket, cause) => {
+      setImmediate(() => {
+        throw cause;
+      });
+    },
+  };
+
+  ready = false;
+  closed = false;
+  readonly #destination: Destination;
+  readonly #owner: LinkOwner;
+  readonly #counters: Counters;
+  readonly #cells: number;
+  readonly #outbox = new Outbox(this);
+  readonly #reader = new ReplyReader(this);
+  #socket: Socket<Link> | null = null;
+  #handshakeOwed: number;
+  #first: Call | null = null;
+  #last: Call | null = null;
+  /** The oldest call of which no byte can have been written. */
+  #firstUnwritten: Call | null = null;
+  #progressed = false;
+  #stalledMs = 0;
+
+  constructor(destination: Destination, owner: LinkOwner) {
+    const { host, port, tls } = destination;
+    this.#destination = destination;
+    this.#owner = owner;
+    this.#counters = destination.counters;
+    this.#cells = shardCell(destination.shardIndex, 0);
+    this.#handshakeOwed = destination.handshake.length;
+    // Connecting can fail at once, and the owner must not hear of that before it has the link.
+    queueMicrotask(() => {
+      const common = { socket: Link.#handlers, data: this, tls };
+      const connecting =
+        port === 0 ? Bun.connect({ unix: host, ...common }) : Bun.connect({ hostname: host, port, ...common });
+      connecting.catch((cause: NodeJS.ErrnoException) => this.close(`cannot connect (${cause.code ?? cause.message})`));
+    });
+  }
+
+  get idle(): boolean {
+    return this.#first === null;
+  }
+
+  get oldest(): Call | null {
+    return this.#first;
+  }
+
+  send(call: Call): void {
+    if (this.#last === null) this.#first = call;
+    else this.#last.nextOnLink = call;
+    this.#last = call;
+    if (this.#firstUnwritten === null) this.#firstUnwritten = call;
+    call.writeTo(this.#outbox);
+  }
+
+  /** For a command whose replies all arrive unrequested, such as SUBSCRIBE. */
+  write(bytes: Buffer): void {
+    this.#outbox.append(bytes, 0, bytes.length);
+  }
+
+  /** A server answers in the order asked, so each reply belongs to the oldest call. */
+  onReply(reply: Reply): void {
+    const call = this.#first;
+    if (!this.ready) return this.#onHandshakeReply(reply);
+    if (call === null || reply.bytes[reply.start] === PUSH) {
+      // After a reply that nobody asked for, every later one would reach the wrong client.
+      if (!this.#owner.onUnrequested(reply)) this.close("the node sent a reply that nobody asked for");
+      return;
+    }
+    if ((call.flags & BLOCK) !== 0 && (call as Block).absorb(reply)) return;
+    // Remove it first: the callback may send on this link, or close it.
+    this.#first = call.nextOnLink;
+    if (this.#first === null) this.#last = null;
+    call.nextOnLink = null;
+    this.#owner.onAnswer(call, reply);
+  }
+
+  onWritten(count: number): void {
+    this.#firstUnwritten = null;
+    this.#counters.add(this.#cells + ShardCount.sent_bytes_total, count);
+  }
+
+  /** Called by a periodic sweep. Returns for how long the link has owed something and made no progress. */
+  stalledFor(elapsedMs: number): number {
+    const waiting = !this.ready || this.#first !== null;
+    this.#stalledMs = waiting && !this.#progressed ? this.#stalledMs + elapsedMs : 0;
+    this.#progressed = !waiting;
+    return this.#stalledMs;
+  }
+
+  close(reason: string): void {
+    if (this.closed) return;
+    this.closed = true;
+    this.ready = false;
+    this.#outbox.close();
+    this.#socket?.terminate();
+    const written: Call[] = [];
+    const unwritten: Call[] = [];
+    for (let call = this.#first; call !== null; ) {
+      (call === this.#firstUnwritten || unwritten.length > 0 ? unwritten : written).push(call);
+      const next: Call | null = call.nextOnLink;
+      call.nextOnLink = null;
+      call = next;
+    }
+    this.#first = this.#last = this.#firstUnwritten = null;
+    this.#owner.onClose(reason, written, unwritten);
+  }
+
+  #onOpen(socket: Socket<Link>): void {
+    this.#socket = socket;
+    // A connect cannot be cancelled, so it may succeed after the link was given up.
+    if (this.closed) return socket.terminate();
+    socket.setKeepAlive(true, KEEPALIVE_MS);
+    if (this.#destination.tls === undefined) this.#greet(socket);
+  }
+
+  #onTlsHandshake(socket: Socket<Link>, cause: Error | null): void {
+    if (socket.authorized || this.#destination.tls?.rejectUnauthorized === false) this.#greet(socket);
+    else this.close(`its certificate was not accepted (${cause?.message ?? "unknown cause"})`);
+  }
+
+  #greet(socket: Socket<Link>): void {
+    socket.write(Buffer.concat(this.#destination.handshake.map(encodeCommand)));
+  }
+
+  #onHandshakeReply(reply: Reply): void {
+    if (this.closed) return;
+    if (reply.isError) return this.close(`it refused the handshake (${reply.text})`);
+    if (--this.#handshakeOwed > 0) return;
+    this.ready = true;
+    this.#outbox.attach(this.#socket as Socket<Link>);
+    this.#owner.onReady();
+  }
+
+  #onData(chunk: Buffer): void {
+    this.#progressed = true;
+    this.#counters.add(this.#cells + ShardCount.received_bytes_total, chunk.length);
+    if (!this.#reader.feed(chunk)) this.close("the node sent something that is not RESP");
+  }
+
+  #onDrain(): void {
+    const before = this.#outbox.size;
+    if (this.#outbox.congested) this.#outbox.flush();
+    if (this.#outbox.size < before) this.#progressed = true;
+  }
+}

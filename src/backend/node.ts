@@ -1,0 +1,78 @@
+import type { TLSOptions } from "bun";
+import type { Settings } from "../config/parameters.ts";
+import type { Counters } from "../metrics/counters.ts";
+import type { Argument } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import { notRun } from "./failures.ts";
+import type { Destination } from "./link.ts";
+import type { Shard } from "./shard.ts";
+import { type CallHandler, SharedLink } from "./shared-link.ts";
+import { addressOf, type NodeView } from "./topology.ts";
+
+/** What every link of one worker has in common. */
+export interface LinkContext {
+  cluster: boolean;
+  username: string;
+  password: string;
+  tls: TLSOptions | undefined;
+  /** Live: CONFIG SET changes it in place. */
+  settings: Settings;
+  counters: Counters;
+}
+
+/** One server, as a worker sees it. A server that changes its address becomes a new `Node`. */
+export class Node {
+  /** Since when the cluster or the sentinels have given it up as a primary, or 0. */
+  unavailableSince = 0;
+  /** Since when it has turned every call away for the time being (CLUSTERDOWN, LOADING), or 0. */
+  refusingSince = 0;
+  /** It has left the topology: its links finish what they owe, and are not made again. */
+  retired = false;
+  /** By lane. */
+  readonly links: (SharedLink | undefined)[] = [];
+  readonly #handler: CallHandler;
+
+  constructor(
+    public view: NodeView,
+    public shard: Shard,
+    readonly context: LinkContext,
+    handler: CallHandler,
+  ) {
+    this.#handler = handler;
+  }
+
+  /** How errors and logs name it. */
+  get label(): string {
+    return `shard ${this.shard.index} (${addressOf(this.view)})`;
+  }
+
+  /** Since when it has been known to be unreachable or given up, or 0. */
+  get downSince(): number {
+    return this.link(0).downSince || this.unavailableSince;
+  }
+
+  downError(lane = 0): Reply {
+    const { downSince, failure } = this.link(lane);
+    return notRun(`${this.label} is down: ${downSince === 0 ? "it is no longer trusted as a primary" : failure}`);
+  }
+
+  link(lane: number): SharedLink {
+    return this.links[lane] ?? this.#addLink(lane);
+  }
+
+  #addLink(lane: number): SharedLink {
+    const link = new SharedLink(this, lane, this.#handler, this.links[0]);
+    this.links[lane] = link;
+    return link;
+  }
+
+  destination(lane: number, extraSteps: Argument[][] = []): Destination {
+    const { username, password, tls, counters } = this.context;
+    const credentials = password === "" ? [] : ["AUTH", Buffer.from(username || "default"), Buffer.from(password)];
+    // HELLO is also the sign of life: a frozen node accepts connections, and a busy or loading one still answers this.
+    const handshake: Argument[][] = [["HELLO", 2 + (lane & 1), ...credentials]];
+    if (lane > 1) handshake.push(["SELECT", lane >> 1]);
+    const { host, port } = this.view;
+    return { host, port, tls, handshake: [...handshake, ...extraSteps], counters, shardIndex: this.shard.index };
+  }
+}

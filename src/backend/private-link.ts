@@ -1,0 +1,114 @@
+import { type Argument, encodeCommand } from "../resp/frame.ts";
+import type { Protocol, Reply } from "../resp/reply.ts";
+import type { Backend } from "./backend.ts";
+import { Block, type BlockResult, type Call, CommandCall, laneOf, NO_SLOT } from "./call.ts";
+import { notRun, outcomeUnknown } from "./failures.ts";
+import { Link } from "./link.ts";
+import type { Node } from "./node.ts";
+
+/** Long enough for a demoted node that is alive to give its own last answers. */
+const DEMOTION_GRACE_MS = 500;
+
+export interface PrivateLinkOptions {
+  protocol: Protocol;
+  /** The backend's own database. */
+  database?: number;
+  /** Further steps that must succeed before any call is written. */
+  handshake?: Argument[][];
+}
+
+/**
+ * A connection to one node for one user with state of its own: a watch, a blocked command, subscriptions.
+ * It can be used at once. It follows no redirect and never reconnects: it closes when its node fails or is demoted.
+ */
+export class PrivateLink {
+  readonly lane: number;
+  /** While true, silence is no sign of failure: a blocking command is waiting. */
+  patient = false;
+  /** Gets RESP3 pushes, and replies that no call waits for. Without it, one of those closes the link. */
+  onPush: ((reply: Reply) => void) | null = null;
+  /** Called once, after the calls in flight have had their errors. Not called by `close`. */
+  onLost: ((reason: string) => void) | null = null;
+  /** Resolves when it has closed, for whatever reason. */
+  readonly ended: Promise<void>;
+  readonly #link: Link;
+  readonly #wasPrimary: boolean;
+  #failure = "";
+  #demotedMs = 0;
+
+  constructor(
+    backend: Backend,
+    readonly node: Node,
+    options: PrivateLinkOptions,
+  ) {
+    const { promise, resolve } = Promise.withResolvers<void>();
+    this.ended = promise;
+    this.lane = laneOf(options.protocol, options.database ?? 0);
+    this.#wasPrimary = node.shard.primary === node;
+    this.#link = new Link(node.destination(this.lane, options.handshake), {
+      onReady: () => {},
+      onAnswer: (call, reply) => call.onReply(reply),
+      onUnrequested: (reply) => {
+        this.onPush?.(reply);
+        return this.onPush !== null || this.closed;
+      },
+      onClose: (reason, written, unwritten) => {
+        backend.privateLinks.delete(this);
+        this.#failure = `lost the link to ${node.label}: ${reason}`;
+        for (const call of written) call.onReply(outcomeUnknown(this.#failure));
+        for (const call of unwritten) call.onReply(notRun(this.#failure));
+        resolve();
+        this.onLost?.(reason);
+      },
+    });
+    backend.privateLinks.add(this);
+  }
+
+  get closed(): boolean {
+    return this.#link.closed;
+  }
+
+  get idle(): boolean {
+    return this.#link.idle;
+  }
+
+  /** The callback runs in step with `onPush`, which a promise does not. */
+  send(args: Argument[], callback: (reply: Reply) => void): void {
+    this.#send(new CommandCall(NO_SLOT, encodeCommand(args), {}, callback));
+  }
+
+  call(args: Argument[]): Promise<Reply> {
+    return new Promise((resolve) => this.send(args, resolve));
+  }
+
+  /** MULTI, `commands` and EXEC. */
+  transact(commands: Argument[][]): Promise<BlockResult> {
+    return new Promise((resolve) => this.#send(new Block(NO_SLOT, commands, {}, resolve)));
+  }
+
+  /** For a command that is answered by pushes alone. */
+  write(args: Argument[]): void {
+    if (!this.closed) this.#link.write(encodeCommand(args));
+  }
+
+  close(): void {
+    this.onLost = null;
+    this.#link.close("closed by the proxy");
+  }
+
+  sweep(elapsedMs: number): void {
+    const { node } = this;
+    const timeout = node.context.settings.backend_timeout;
+    const stalledMs = this.#link.stalledFor(elapsedMs);
+    const deposed = this.#wasPrimary && (node.shard.primary !== node || node.unavailableSince !== 0);
+    this.#demotedMs = node.retired || deposed ? this.#demotedMs + elapsedMs : 0;
+    if (this.#demotedMs >= DEMOTION_GRACE_MS) this.#link.close("it is no longer the shard's primary");
+    else if (stalledMs >= timeout && !(this.patient && this.#link.ready))
+      this.#link.close(`no reply for ${timeout} ms`);
+  }
+
+  #send(call: Call): void {
+    if (this.closed) call.onReply(notRun(this.#failure));
+    else this.#link.send(call);
+  }
+}

@@ -1,0 +1,265 @@
+import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
+import { encodeCommand } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import {
+  BLOCK,
+  type Block,
+  type Call,
+  CommandCall,
+  type Detour,
+  NO_SLOT,
+  ON_REPLICA,
+  REPEATABLE,
+  SCRIPT,
+} from "./call.ts";
+import { notRun, outcomeUnknown } from "./failures.ts";
+import type { LinkContext, Node } from "./node.ts";
+import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
+import type { CallHandler, SharedLink } from "./shared-link.ts";
+import { SLOT_COUNT } from "./slot.ts";
+
+const ASKING = encodeCommand(["ASKING"]);
+const MINUS = 0x2d;
+export const RETRY_MS = 10;
+
+export interface Directory {
+  /** The primary that a redirect names, if the cluster lists it. */
+  resolve(redirect: Redirect, from: Node): Node | undefined;
+  refreshSoon(): void;
+}
+
+/**
+ * Gets each call to the owner of its slot, once, and in its origin's order.
+ *
+ * The slot fence: once a call of a slot bounces, or the slot changes owner, all its calls are held until none is in
+ * flight, and then leave in their original order. Otherwise a later write would overtake a redirected one.
+ */
+export class Router implements CallHandler {
+  readonly owners: (Node | null)[] = new Array(SLOT_COUNT).fill(null);
+  readonly #inFlight = new Int32Array(SLOT_COUNT);
+  readonly #held = new Map<number, Call[]>();
+  /** `#held` is not empty. The only cost of all this while nothing goes wrong. */
+  #holding = false;
+  #sequence = 0;
+  #timer: Timer | null = null;
+  readonly #context: LinkContext;
+  readonly #directory: Directory;
+
+  constructor(context: LinkContext, directory: Directory) {
+    this.#context = context;
+    this.#directory = directory;
+  }
+
+  send(call: Call): void {
+    const slot = call.slot;
+    const node = this.owners[slot];
+    call.sequence = this.#sequence = (this.#sequence + 1) | 0;
+    if (node !== null && node.unavailableSince === 0 && !(this.#holding && this.#held.has(slot))) {
+      const link = node.link(call.lane);
+      if (link.downSince === 0) {
+        this.#inFlight[slot]++;
+        return link.send(call);
+      }
+    }
+    // Behind calls that already wait, it leaves with the next retry. Trying them all for each newcomer is quadratic.
+    const first = !this.#held.has(slot);
+    this.#hold(call);
+    if (first) this.#release(slot);
+  }
+
+  /** The caller keeps its origin's later writes back until this is answered, so it needs no fence. */
+  sendToReplica(call: Call, replica: Node): void {
+    const link = replica.link(call.lane);
+    if (link.downSince !== 0) return this.send(call);
+    call.flags |= ON_REPLICA;
+    this.#context.counters.add(Count.replica_reads_total);
+    link.send(call);
+  }
+
+  assign(slot: number, owner: Node | null): void {
+    if (this.owners[slot] === owner) return;
+    this.owners[slot] = owner;
+    if (this.#inFlight[slot] > 0) this.#fence(slot);
+  }
+
+  onAnswer(call: Call, reply: Reply, node: Node): void {
+    const slot = call.slot;
+    if (slot === NO_SLOT) return call.onReply(reply);
+    const failed = reply.bytes[reply.start] === MINUS;
+    if ((call.flags & ON_REPLICA) !== 0) {
+      return failed && !reply.text.startsWith("WRONGTYPE") ? this.#fallBack(call) : call.onReply(reply);
+    }
+    this.#inFlight[slot]--;
+    if (!(failed && this.#bounce(call, reply, node))) {
+      if (node.refusingSince !== 0) node.refusingSince = 0;
+      if (this.#holding) this.#failOvertaken(call);
+      call.onReply(reply);
+    }
+    if (this.#holding) this.#release(slot);
+  }
+
+  onLinkLost({ node, failure }: SharedLink, written: Call[], unwritten: Call[]): void {
+    const cause = `lost the link to ${node.label}: ${failure}`;
+    const answers: [Call, Reply][] = [];
+    const fallbacks: Call[] = [];
+    const writers = new Set<object | null>();
+    const calls = written.concat(unwritten);
+    for (let i = calls.length - 1; i >= 0; i--) {
+      const call = calls[i];
+      if ((call.flags & ON_REPLICA) !== 0) {
+        fallbacks.push(call);
+        continue;
+      }
+      const mayHaveRun = i < written.length;
+      const repeatable = (call.flags & REPEATABLE) !== 0;
+      if (call.slot !== NO_SLOT) this.#inFlight[call.slot]--;
+      if (mayHaveRun && !repeatable) {
+        writers.add(call.origin);
+        answers.push([call, outcomeUnknown(cause)]);
+      } else if (call.slot === NO_SLOT || (call.origin !== null && writers.has(call.origin))) {
+        // Repeated now, this read could see a write that its client sent after it.
+        answers.push([call, notRun(cause)]);
+      } else {
+        this.#hold(call);
+      }
+    }
+    // Only now that every survivor is behind its fence may a callback send anything.
+    for (const call of fallbacks.reverse()) this.#fallBack(call);
+    for (const [call, reply] of answers.reverse()) call.onReply(reply);
+    if (node.retired) return;
+    this.#context.counters.add(shardCell(node.shard.index, ShardCount.link_failures_total));
+    if (node === node.shard.primary) this.#directory.refreshSoon();
+  }
+
+  onLinkUp(): void {
+    this.releaseAll();
+  }
+
+  releaseAll(): void {
+    for (const slot of [...this.#held.keys()]) this.#release(slot);
+  }
+
+  /** Learns from a redirect, and returns the node that it names. */
+  follow(redirect: Redirect, from: Node): Node | undefined {
+    const target = this.#directory.resolve(redirect, from);
+    this.#context.counters.add(Count.redirects_total);
+    if (target === undefined || redirect.kind === "MOVED") this.#directory.refreshSoon();
+    if (target !== undefined && redirect.kind === "MOVED") this.assign(redirect.slot, target);
+    return target;
+  }
+
+  #fallBack(call: Call): void {
+    call.flags &= ~ON_REPLICA;
+    this.#context.counters.add(Count.replica_retries_total);
+    this.send(call);
+  }
+
+  /** Holds a call that the node turned away unrun. Returns false when the error is the call's true answer. */
+  #bounce(call: Call, reply: Reply, node: Node): boolean {
+    const { cluster, counters } = this.#context;
+    const verdict = ((call.flags & BLOCK) !== 0 && (call as Block).queueError) || reply;
+    const redirect = cluster ? parseRedirect(verdict) : null;
+    if (redirect !== null ? redirect.slot !== call.slot : !isPassingRefusal(verdict, cluster)) return false;
+    // Outside a cluster, scripts run unwrapped, and their errors cannot be told from the node's.
+    if (!cluster && (call.flags & SCRIPT) !== 0 && verdict === reply) return false;
+
+    const now = performance.now();
+    const detour = this.#hold(call);
+    let target: Node | undefined;
+    if (redirect !== null) {
+      target = this.follow(redirect, node);
+    } else if (verdict.text.startsWith("TRYAGAIN")) {
+      counters.add(Count.redirects_total);
+    } else {
+      node.refusingSince ||= now;
+      detour.deadline = Math.min(detour.deadline, node.refusingSince + this.#context.settings.backend_timeout);
+      this.#directory.refreshSoon();
+    }
+    detour.refusal = redirect === null ? verdict : null;
+    detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners[call.slot] } : null;
+    detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
+    return true;
+  }
+
+  /** A node can refuse one call and accept the next, as when it ends loading. The first must then not run late. */
+  #failOvertaken(answered: Call): void {
+    const held = this.#held.get(answered.slot);
+    if (held === undefined || answered.origin === null) return;
+    const isOvertaken = (call: Call): boolean =>
+      call.detour?.refusal != null &&
+      call.origin === answered.origin &&
+      byOrder(call, answered) < 0 &&
+      (call.flags & answered.flags & REPEATABLE) === 0;
+    if (!held.some(isOvertaken)) return;
+    const overtaken = held.filter(isOvertaken);
+    this.#held.set(
+      answered.slot,
+      held.filter((call) => !isOvertaken(call)),
+    );
+    for (const call of overtaken) call.onReply(call.detour?.refusal as Reply);
+  }
+
+  #fence(slot: number): Call[] {
+    this.#holding = true;
+    this.#timer ??= setInterval(() => this.releaseAll(), RETRY_MS);
+    return this.#held.getOrInsertComputed(slot, () => []);
+  }
+
+  #hold(call: Call): Detour {
+    this.#fence(call.slot).push(call);
+    const deadline = performance.now() + this.#context.settings.backend_timeout;
+    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null };
+    return call.detour;
+  }
+
+  #release(slot: number): void {
+    const held = this.#held.get(slot);
+    if (held === undefined || this.#inFlight[slot] > 0) return;
+    const now = performance.now();
+    const owner = this.owners[slot];
+    const kept: Call[] = [];
+    const failed: [Call, Reply][] = [];
+    // A call that must wait keeps back the later ones of its origin, and nobody else's.
+    const waiting = new Set<object | null>();
+    for (const call of held.sort(byOrder)) {
+      const detour = call.detour as Detour;
+      const asked = detour.ask?.owner === owner ? detour.ask.target : null;
+      const node = asked ?? owner;
+      const link = node?.link(call.lane);
+      const downSince = link?.downSince || node?.unavailableSince || 0;
+      const queued = call.origin !== null && waiting.has(call.origin);
+      if (link !== undefined && downSince === 0 && now >= detour.retryAt && !queued) {
+        if (asked !== null) link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
+        this.#inFlight[slot]++;
+        link.send(call);
+      } else if (
+        downSince !== 0 &&
+        now >= Math.min(detour.deadline, downSince + this.#context.settings.backend_timeout)
+      ) {
+        failed.push([call, (node as Node).downError(call.lane)]);
+      } else if (now >= detour.deadline) {
+        failed.push([call, detour.refusal ?? notRun(`no shard serves slot ${slot}`)]);
+      } else {
+        kept.push(call);
+        waiting.add(call.origin);
+      }
+    }
+    if (kept.length > 0) this.#held.set(slot, kept);
+    else this.#lift(slot);
+    if (owner === null) this.#directory.refreshSoon();
+    for (const [call, reply] of failed) call.onReply(reply);
+  }
+
+  #lift(slot: number): void {
+    this.#held.delete(slot);
+    if (this.#held.size > 0) return;
+    this.#holding = false;
+    clearInterval(this.#timer ?? undefined);
+    this.#timer = null;
+  }
+}
+
+/** Sequence numbers wrap, so only their difference means anything. */
+function byOrder(a: Call, b: Call): number {
+  return (a.sequence - b.sequence) | 0;
+}

@@ -1,0 +1,60 @@
+import { Worker } from "node:worker_threads";
+import { log } from "../metrics/log.ts";
+import { connectWorker } from "../threads/topic.ts";
+import { reportListening } from "./worker-topics.ts";
+
+/** A worker that dies again and again must not keep a core busy with starting. */
+const RESTART_GAP_MS = 1000;
+
+/** Starts worker threads, and replaces one that ends. */
+export class Supervisor {
+  readonly #starting = new Map<number, PromiseWithResolvers<number>>();
+  readonly #listening = new Set<number>();
+  #stopped = false;
+
+  constructor() {
+    reportListening.serve(({ index, port, failure }) => {
+      const starting = this.#starting.get(index);
+      if (failure === undefined) starting?.resolve(port);
+      else starting?.reject(new Error(`cannot listen: ${failure}`));
+    });
+  }
+
+  get serving(): boolean {
+    return this.#listening.size > 0 && !this.#stopped;
+  }
+
+  /** Resolves with its port once it listens. */
+  async start(index: number): Promise<number> {
+    const starting = Promise.withResolvers<number>();
+    const startedAt = performance.now();
+    const worker = new Worker(Bun.main, { workerData: index });
+    this.#starting.set(index, starting);
+    connectWorker(worker);
+    worker.on("error", (cause) => log.error({ worker: index, err: cause }, "a worker crashed"));
+    worker.once("exit", () => {
+      starting.reject(new Error(`worker ${index} ended while it was starting`));
+      if (this.#listening.delete(index)) this.#replace(index, startedAt + RESTART_GAP_MS - performance.now());
+    });
+    const port = await starting.promise.catch(async (cause) => {
+      await worker.terminate();
+      throw cause;
+    });
+    this.#listening.add(index);
+    return port;
+  }
+
+  stop(): void {
+    this.#stopped = true;
+  }
+
+  async #replace(index: number, delayMs: number): Promise<void> {
+    await Bun.sleep(Math.max(0, delayMs));
+    if (this.#stopped) return;
+    log.warn({ worker: index }, "replacing a worker that ended; its clients were disconnected");
+    await this.start(index).catch((cause: Error) => {
+      log.error({ worker: index }, cause.message);
+      this.#replace(index, RESTART_GAP_MS);
+    });
+  }
+}

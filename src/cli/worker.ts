@@ -1,0 +1,92 @@
+// One worker thread: a whole proxy, which shares with the others only its port and its counters.
+import { Backend } from "../backend/backend.ts";
+import { KeyWatch } from "../backend/key-watch.ts";
+import { Leases } from "../backend/leases.ts";
+import { clientsOf, enforceLimits } from "../client/limits.ts";
+import { Listener } from "../client/listener.ts";
+import { Accounts } from "../commands/accounts.ts";
+import { Catalog } from "../commands/catalog.ts";
+import { PinSuggestions } from "../commands/cross-slot-refusal.ts";
+import { families, policies } from "../commands/families.ts";
+import type { ProxyContext } from "../commands/proxy-context.ts";
+import { parseBackends } from "../config/backend-url.ts";
+import { settingsChanged } from "../config/changes.ts";
+import { Mapping } from "../keyspace/mapping.ts";
+import { RecordView } from "../keyspace/record-view.ts";
+import { Counters } from "../metrics/counters.ts";
+import { log } from "../metrics/log.ts";
+import {
+  askStart,
+  certificatesChanged,
+  drain,
+  refreshTopology,
+  reportListening,
+  topologyChanged,
+  type WorkerStart,
+} from "./worker-topics.ts";
+
+function buildContext(start: WorkerStart, workerIndex: number): ProxyContext {
+  const { settings, facts, layout, startedAt } = start;
+  const { username, password } = parseBackends(settings.backend);
+  const counters = new Counters(start.counters, workerIndex);
+  counters.resetGauges();
+  const links = { cluster: facts.cluster, username, password, tls: start.backendTls, settings, counters };
+  const backend = new Backend(links, start.probeRound, start.topology, () => refreshTopology.askMain());
+  return {
+    workerIndex,
+    startedAt,
+    settings,
+    facts,
+    counters,
+    backend,
+    leases: new Leases(backend),
+    keyWatch: new KeyWatch(backend),
+    mapping: new Mapping(layout),
+    record: new RecordView(layout, start.record),
+    catalog: new Catalog(start.commands, policies),
+    accounts: new Accounts(settings),
+    suggestions: new PinSuggestions(),
+    sessions: new Map(),
+  };
+}
+
+/** As in Redis, a client keeps its login when the password changes, and is closed when its account is removed. */
+function reloadAccounts({ accounts, settings, sessions }: ProxyContext): void {
+  accounts.load(settings);
+  for (const session of sessions.values()) {
+    if (session.login === null) continue;
+    const login = accounts.get(session.login.name);
+    if (login === undefined) session.connection.close();
+    else session.logIn(login);
+  }
+}
+
+export async function runWorker(index: number): Promise<void> {
+  const start = await askStart.askMain();
+  const proxy = buildContext(start, index);
+  const { settings } = proxy;
+  const listener = new Listener(proxy, start.admission);
+  log.level = settings.log_level;
+  for (const family of families) family.start?.(proxy);
+  enforceLimits(proxy);
+
+  topologyChanged.serve((topology) => proxy.backend.apply(topology));
+  certificatesChanged.serve((tls) => void listener.listen(settings.port, tls));
+  settingsChanged.serve((changes) => {
+    Object.assign(settings, changes);
+    log.level = settings.log_level;
+    if (changes.accounts !== undefined) reloadAccounts(proxy);
+  });
+  drain.serve(async () => {
+    listener.stop();
+    for (const client of clientsOf(proxy)) client.drain();
+    while (clientsOf(proxy).some((client) => client.lingeringSince === 0)) await Bun.sleep(5);
+  });
+
+  try {
+    settings.port = listener.listen(settings.port, start.listenerTls);
+  } catch (cause) {
+    return reportListening.askMain({ index, port: settings.port, failure: (cause as Error).message });
+  }
+  await reportListening.askMain({ index, port: settings.port });
+}

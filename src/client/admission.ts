@@ -1,0 +1,57 @@
+// Whether a command may run at all, and under which policy.
+import { notRun } from "../backend/failures.ts";
+import type { Command } from "../commands/command.ts";
+import { perform } from "../commands/execute.ts";
+import type { Invocation } from "../commands/invocation.ts";
+import { isWord } from "../commands/key-positions.ts";
+import { alone, type Policy } from "../commands/policy.ts";
+import { isAtLeast } from "../commands/proxy-context.ts";
+import type { Session } from "../commands/session.ts";
+import { error } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+
+const NO_AUTH = error("NOAUTH Authentication required.");
+
+/** A web page can make a browser post to this port, and the lines of its body would run as commands. */
+export function looksLikeHttp(args: string[]): boolean {
+  return isWord(args[0], "post") || isWord(args[0], "host:");
+}
+
+/** Why the command must not run, or null. */
+export function vet(invocation: Invocation): Reply | null {
+  const { session, command, proxy, database } = invocation;
+  if (command.access > session.access) {
+    if (session.login === null) return NO_AUTH;
+    const who = isAtLeast(proxy.facts, "7.2.0") ? `User ${session.login.name}` : "this user";
+    return error(`NOPERM ${who} has no permissions to run the '${command.name}' command`);
+  }
+  if (proxy.record.state.conflict === null || invocation.keys.length === 0) return null;
+  const conflict = proxy.record.conflictOver(
+    database,
+    invocation.keys.map((key) => key.name),
+  );
+  return conflict === null ? null : notRun(conflict);
+}
+
+/** Tells the client's features, since a rejected command fails the transaction around it. */
+export function reject(session: Session, reply: Reply, command: Command | null): Reply {
+  return session.features.reduce((current, feature) => feature.onRejected?.(current, command) ?? current, reply);
+}
+
+export function policyOf(invocation: Invocation): Policy {
+  const { session, command, proxy, database } = invocation;
+  const policy = session.features.reduce(
+    (current, feature) => feature.policyFor?.(invocation, current) ?? current,
+    command.policy,
+  );
+  const firstWrite = command.writes && command.spec.keys.length > 0 && proxy.record.writable[database] === 0;
+  if (!firstWrite) return policy;
+  // The record must list a database before it holds a key, or DBSIZE elsewhere would count that key as database 0's.
+  return alone(async () => {
+    const objection = await proxy.record.note(database).then(
+      () => vet(invocation),
+      (cause: Error) => notRun(`cannot record that database ${database} is in use: ${cause.message}`),
+    );
+    return objection === null ? perform(invocation, policy) : reject(session, objection, command);
+  });
+}

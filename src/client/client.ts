@@ -1,0 +1,319 @@
+import type { Socket } from "bun";
+import { NO_SLOT } from "../backend/call.ts";
+import { addressOf } from "../backend/topology.ts";
+import type { ProxyContext } from "../commands/proxy-context.ts";
+import { BARRIER, Request, SILENT, WRITES } from "../commands/request.ts";
+import { type Connection, Session } from "../commands/session.ts";
+import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
+import { Count, type Counters } from "../metrics/counters.ts";
+import { log, throttled } from "../metrics/log.ts";
+import { Frame, NO_BYTES } from "../resp/frame.ts";
+import { Outbox } from "../resp/outbox.ts";
+import { error } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+import { ANONYMOUS_LIMITS, ProtocolError, type RequestLimits, RequestReader } from "../resp/request-reader.ts";
+import { turnMicros } from "../resp/turn.ts";
+import { dispatch, type RequestQueue } from "./dispatch.ts";
+
+const MINUS = 0x2d;
+const MB = 1024 * 1024;
+/** With more than this unwritten, no further command starts. */
+const OUTPUT_HIGH_WATER = MB;
+/** With more than this unread while the backend is behind, the socket is paused. */
+const INPUT_HIGH_WATER = MB;
+/** What the requests in flight may weigh, and what their replies should. */
+const IN_FLIGHT_BYTES = 16 * MB;
+const FIRST_WINDOW = 64;
+/** A request that is not a command: a push in the queue, or a protocol error. */
+const NOT_A_COMMAND = -1;
+
+/** Why dispatch has stopped, although there may be input. */
+const Stall = { none: 0, untilEmpty: 1, window: 2, output: 3, preparing: 4 } as const;
+type Stall = (typeof Stall)[keyof typeof Stall];
+
+/** Dispatch never nests, so all clients of a worker share one frame. */
+const frame = new Frame();
+
+/** One connection's order, barrier and backpressure. Replies leave in the order in which their commands came. */
+export class Client implements Connection, RequestQueue {
+  readonly session: Session;
+  /** Set by traffic, and cleared by the sweep that looks for idle clients. */
+  active = false;
+  /** When its last reply was written and the proxy began to wait for the peer's close, or 0. */
+  lingeringSince = 0;
+  readonly #socket: Socket<Client>;
+  readonly #limits: RequestLimits;
+  readonly #counters: Counters;
+  readonly #reader = new RequestReader();
+  readonly #outbox = new Outbox(this);
+  #first: Request | null = null;
+  #last: Request | null = null;
+  #inFlight = 0;
+  #inFlightBytes = 0;
+  /** Of replies that wait for an earlier one. */
+  #parkedBytes = 0;
+  /** Requests allowed in flight. It follows the size of replies, which cannot be held back once asked for. */
+  #window = FIRST_WINDOW;
+  #largestReply = 0;
+  #stall: Stall = Stall.none;
+  #paused = false;
+  /** No more input will be taken: the peer sent FIN, or the proxy is closing the connection. */
+  #inputClosed = false;
+  #peerClosed = false;
+
+  constructor(proxy: ProxyContext, id: number, socket: Socket<Client>, limits: RequestLimits) {
+    this.#socket = socket;
+    this.#limits = limits;
+    this.#counters = proxy.counters;
+    this.session = new Session(proxy, id, this);
+    this.#outbox.attach(socket);
+  }
+
+  get address(): string {
+    const { remoteAddress, remotePort } = this.#socket;
+    return remotePort
+      ? addressOf({ host: remoteAddress, port: remotePort })
+      : `${this.session.proxy.settings.unix_socket}:0`;
+  }
+
+  get localAddress(): string {
+    const { localAddress, localPort, remotePort } = this.#socket;
+    return remotePort ? addressOf({ host: localAddress, port: localPort }) : this.address;
+  }
+
+  get idle(): boolean {
+    return this.#first === null;
+  }
+
+  get inputSize(): number {
+    return this.#reader.size + this.#inFlightBytes;
+  }
+
+  get outputSize(): number {
+    return this.#outbox.size + this.#parkedBytes;
+  }
+
+  onData(chunk: Buffer): void {
+    if (this.#inputClosed) return;
+    this.active = true;
+    this.#counters.add(Count.input_bytes_total, chunk.length);
+    this.#reader.push(chunk);
+    if (this.#stall === Stall.none) this.#pump();
+    else this.#regulate();
+    if (this.#reader.size > 0) this.#checkInput();
+  }
+
+  onDrain(): void {
+    if (this.#outbox.congested) this.#outbox.flush();
+  }
+
+  onPeerClosed(): void {
+    this.#peerClosed = true;
+    // As in Redis, a client that hangs up while it is blocked has left, and must be given nothing.
+    if (this.session.blocker !== null || this.lingeringSince !== 0) this.close();
+    else this.drain();
+  }
+
+  onWritten(count: number): void {
+    this.active = true;
+    this.#counters.add(Count.output_bytes_total, count);
+    if (this.#stall === Stall.output && this.#outbox.size < OUTPUT_HIGH_WATER) this.#resume();
+    else if (this.#inputClosed) this.#closeIfDone();
+  }
+
+  onBlocked(): void {
+    if (this.#peerClosed) this.close();
+    else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
+    else this.#regulate();
+  }
+
+  #pump(): void {
+    const reader = this.#reader;
+    const { session } = this;
+    while (this.#stall === Stall.none) {
+      if (this.#inFlight >= this.#window || this.#inFlightBytes > IN_FLIGHT_BYTES) this.#stall = Stall.window;
+      else if (this.#outbox.size > OUTPUT_HIGH_WATER) this.#stall = Stall.output;
+      else if (!this.#peek(session.login === null ? ANONYMOUS_LIMITS : this.#limits)) break;
+      else if (dispatch(this, frame)) reader.consume();
+      else if (this.#stall === Stall.none) this.#awaitEmptyQueue();
+    }
+    if (this.#paused || this.#stall !== Stall.none) this.#regulate();
+    if (this.#inputClosed) this.#closeIfDone();
+  }
+
+  #awaitEmptyQueue(): void {
+    if (this.idle) this.session.onQueueEmpty();
+    else this.#stall = Stall.untilEmpty;
+  }
+
+  #peek(limits: RequestLimits): boolean {
+    try {
+      return this.#reader.peek(frame, limits);
+    } catch (thrown) {
+      if (!(thrown instanceof ProtocolError)) throw thrown;
+      this.#append(error(`ERR Protocol error: ${thrown.message}`));
+      this.finish();
+      return false;
+    }
+  }
+
+  /** A client that is not reading, or is blocked, is never paused: it may write all before it reads, or hang up. */
+  #regulate(): void {
+    const backendBehind = this.#stall !== Stall.none && this.#outbox.size <= OUTPUT_HIGH_WATER;
+    const pause = backendBehind && this.session.blocker === null && this.#reader.size > INPUT_HIGH_WATER;
+    if (pause === this.#paused || this.session.closed) return;
+    this.#paused = pause;
+    if (pause) this.#socket.pause();
+    else this.#socket.resume();
+  }
+
+  /** Later, because the caller may be inside another client's dispatch. */
+  #resume(): void {
+    this.#stall = Stall.preparing;
+    queueMicrotask(() => {
+      this.#stall = Stall.none;
+      this.#pump();
+    });
+  }
+
+  waitFor(preparation: Promise<void>): void {
+    this.#stall = Stall.preparing;
+    preparation.finally(() => this.#resume());
+  }
+
+  enqueue(request: Request): void {
+    if (this.#last === null) this.#first = request;
+    else this.#last.nextOfClient = request;
+    this.#last = request;
+    this.#inFlight++;
+    this.#inFlightBytes += request.end - request.start;
+    request.startedAt = turnMicros();
+    if (request.commandId !== NOT_A_COMMAND) this.session.lastCommandId = request.commandId;
+    if ((request.flags & WRITES) !== 0) this.session.pendingWrites++;
+    if ((request.flags & BARRIER) !== 0) this.#stall = Stall.untilEmpty;
+  }
+
+  answer(request: Request, given: Reply): void {
+    const reply = given.bytes[given.start] === MINUS ? this.#noteError(given) : given;
+    if ((request.flags & WRITES) !== 0) this.session.onWriteAnswered(request.slot);
+    if (request.commandId !== NOT_A_COMMAND) {
+      this.#counters.countAnswer(request.commandId, (turnMicros() - request.startedAt) >>> 0);
+    }
+    if (this.session.closed) return;
+    if (reply.size > this.#largestReply) this.#largestReply = reply.size;
+    if (request !== this.#first) {
+      request.reply = reply;
+      this.#parkedBytes += reply.size;
+    } else {
+      this.#deliver(request, reply);
+      for (let next = this.#first; next !== null && next.reply !== null; next = this.#first) {
+        this.#parkedBytes -= next.reply.size;
+        this.#deliver(next, next.reply);
+      }
+      this.#afterDelivery();
+    }
+    if (this.outputSize > 1024) this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
+  }
+
+  #deliver(request: Request, reply: Reply): void {
+    this.#first = request.nextOfClient;
+    this.#inFlight--;
+    this.#inFlightBytes -= request.end - request.start;
+    if ((request.flags & SILENT) === 0) this.#outbox.appendReply(reply);
+  }
+
+  #afterDelivery(): void {
+    if (this.#first === null) {
+      this.#last = null;
+      this.session.onQueueEmpty();
+      if (this.#stall === Stall.untilEmpty) this.#resume();
+      else if (this.#inputClosed) this.#closeIfDone();
+    }
+    if (this.#stall === Stall.window && this.#inFlight * 2 <= this.#window && this.#inFlightBytes <= IN_FLIGHT_BYTES) {
+      const fitting = Math.max(2, Math.floor(IN_FLIGHT_BYTES / Math.max(1, this.#largestReply)));
+      this.#window = Math.min(this.#window * 2, fitting, this.session.proxy.settings.max_client_requests);
+      this.#largestReply >>= 1;
+      this.#resume();
+    }
+  }
+
+  #noteError(reply: Reply): Reply {
+    const { text } = reply;
+    this.#counters.countError(text);
+    return text.includes(MARKER) ? error(withoutPrefixes(text)) : reply;
+  }
+
+  /** Takes a place in the queue for something that answers no command. */
+  #append(message: Reply): void {
+    const request = new Request(this.session, NOT_A_COMMAND, NO_SLOT, 0, NO_BYTES, 0, 0);
+    this.enqueue(request);
+    this.answer(request, message);
+  }
+
+  push(message: Reply): void {
+    if (this.session.closed || this.lingeringSince !== 0) return;
+    this.#outbox.appendReply(message);
+    this.#checkOutput(this.session.proxy.settings.max_subscriber_output, "max_subscriber_output");
+  }
+
+  pushInOrder(message: Reply): void {
+    if (this.idle || this.session.blocker !== null) return this.push(message);
+    this.#append(message);
+    if (this.session.listens)
+      this.#checkOutput(this.session.proxy.settings.max_subscriber_output, "max_subscriber_output");
+  }
+
+  #checkInput(): void {
+    if (this.#reader.size > this.session.proxy.settings.max_client_input) this.evict("max_client_input");
+  }
+
+  #checkOutput(limit: number, parameter: string): void {
+    if (this.outputSize > limit) this.evict(parameter);
+  }
+
+  evict(parameter: string): void {
+    if (this.session.closed) return;
+    this.#counters.add(Count.evicted_clients_total);
+    const { address: client, inputSize, outputSize } = this;
+    if (!throttled(`evict ${parameter}`, 1000))
+      log.warn({ client, inputSize, outputSize }, `closed a client at ${parameter}`);
+    this.close();
+  }
+
+  /** Serves the commands that have arrived, and then closes. */
+  drain(): void {
+    this.#inputClosed = true;
+    if (!this.#peerClosed) this.session.blocker?.unblock("timeout");
+    this.#closeIfDone();
+  }
+
+  finish(): void {
+    this.#reader.clear();
+    this.#inputClosed = true;
+    queueMicrotask(() => this.#closeIfDone());
+  }
+
+  #closeIfDone(): void {
+    if (!this.idle || this.#stall !== Stall.none || this.#outbox.size > 0 || this.session.closed) return;
+    if (this.#peerClosed) return this.close();
+    if (this.lingeringSince !== 0) return;
+    // A full close while the peer still sends would destroy the replies that it has not read yet.
+    this.lingeringSince = Date.now();
+    this.session.dropFeatures();
+    this.#socket.shutdown();
+  }
+
+  close(): void {
+    const { session } = this;
+    if (session.closed) return;
+    session.closed = true;
+    session.proxy.sessions.delete(session.id);
+    this.#counters.add(Count.connected_clients, -1);
+    this.#inputClosed = true;
+    this.#reader.clear();
+    this.#outbox.close();
+    this.#first = this.#last = null;
+    session.dropFeatures();
+    this.#socket.close();
+  }
+}

@@ -1,0 +1,143 @@
+// From a parsed frame to a request on its way. Returning false leaves the frame unread until the client's queue empties.
+import { NO_SLOT } from "../backend/call.ts";
+import { OTHER_COMMANDS } from "../commands/catalog.ts";
+import { Command } from "../commands/command.ts";
+import { perform, replyFor, sendPlan } from "../commands/execute.ts";
+import { Invocation } from "../commands/invocation.ts";
+import { Gather } from "../commands/mget.ts";
+import type { Plan } from "../commands/policy.ts";
+import { BARRIER, Request, SILENT, WRITES } from "../commands/request.ts";
+import type { Session } from "../commands/session.ts";
+import { log, throttled } from "../metrics/log.ts";
+import type { Frame } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import { looksLikeHttp, policyOf, reject, vet } from "./admission.ts";
+
+export interface RequestQueue {
+  readonly session: Session;
+  readonly idle: boolean;
+  enqueue(request: Request): void;
+  /** Dispatches nothing until the promise settles. */
+  waitFor(preparation: Promise<void>): void;
+}
+
+export function dispatch(queue: RequestQueue, frame: Frame): boolean {
+  const { session } = queue;
+  const { catalog, record } = session.proxy;
+  const command = catalog.find(frame);
+  const { count } = frame;
+  if (
+    command !== null &&
+    session.plain &&
+    command.access <= session.access &&
+    count >= command.minArguments &&
+    record.state.conflict === null
+  ) {
+    if (count <= command.directUpTo) {
+      if (!command.writes || record.writable[session.database] === 1) return forward(queue, command, frame);
+    } else if (command.name === "mget") {
+      return gather(queue, command, frame);
+    }
+  }
+  return interpret(queue, frame, command !== null);
+}
+
+/** The hot path: one key, and the frame goes to its shard as it came. */
+function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
+  const { session } = queue;
+  const { bytes, offsets } = frame;
+  const keyStart = offsets[2];
+  const keyEnd = offsets[3];
+  const prefix = session.names.prefixOfBytes(bytes, keyStart, keyEnd);
+  const slot = session.names.slotOfBytes(prefix, bytes, keyStart, keyEnd);
+  const flags = command.writes ? WRITES : command.callFlags;
+  if (!session.admits(slot, flags)) return false;
+  const request = new Request(session, command.id, slot, flags, bytes, frame.start, frame.end);
+  request.keyStart = keyStart;
+  request.keyEnd = keyEnd;
+  request.prefix = prefix;
+  queue.enqueue(request);
+  session.send(request);
+  return true;
+}
+
+function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
+  const { session } = queue;
+  const mget = new Gather(session, frame);
+  const { reads } = mget;
+  for (let i = 0; i < reads.length; i++) if (!session.admits(reads[i].slot, reads[i].flags)) return false;
+  const request = new Request(session, command.id, NO_SLOT, 0, frame.bytes, frame.start, frame.end);
+  queue.enqueue(request);
+  mget.send(request);
+  return true;
+}
+
+function begin(queue: RequestQueue, frame: Frame, commandId: number, flags: number, slot = NO_SLOT): Request {
+  const { session } = queue;
+  const silent = session.replyMode === "on" ? 0 : SILENT;
+  const request = new Request(session, commandId, slot, flags | silent, frame.bytes, frame.start, frame.end);
+  if (session.replyMode === "skip") session.replyMode = "on";
+  queue.enqueue(request);
+  return request;
+}
+
+function answerNow(queue: RequestQueue, frame: Frame, commandId: number, reply: Reply): true {
+  begin(queue, frame, commandId, 0).onReply(reply);
+  return true;
+}
+
+/** Every other command: its arguments are decoded, and its policy decides. */
+function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
+  const { session } = queue;
+  const { catalog, backend } = session.proxy;
+  const args = frame.arguments();
+  if (looksLikeHttp(args)) {
+    if (!throttled("http", 60_000))
+      log.warn({ client: session.connection.address }, "dropped an HTTP request sent to the Redis port");
+    session.connection.close();
+    return false;
+  }
+  const learning = known || session.login === null ? null : catalog.learn(args[0], backend);
+  if (learning !== null) {
+    queue.waitFor(learning);
+    return false;
+  }
+  const command = catalog.resolve(args);
+  if (!(command instanceof Command))
+    return answerNow(
+      queue,
+      frame,
+      OTHER_COMMANDS,
+      reject(session, command, catalog.get(args[0].toLowerCase()) ?? null),
+    );
+  const invocation = new Invocation(session, command, args);
+  const objection = vet(invocation);
+  if (objection !== null) return answerNow(queue, frame, command.id, reject(session, objection, command));
+
+  const policy = policyOf(invocation);
+  let plan: Plan | null | undefined;
+  try {
+    const answer = policy.answer?.(invocation);
+    if (answer) return answerNow(queue, frame, command.id, answer);
+    plan = policy.plan?.(invocation);
+  } catch (thrown) {
+    return answerNow(queue, frame, command.id, replyFor(thrown));
+  }
+
+  const writes = command.writes ? WRITES : 0;
+  if (plan) {
+    if (!plan.parts.every(({ slot, flags }) => session.admits(slot, flags))) return false;
+    const request = begin(queue, frame, command.id, writes, plan.parts.length === 1 ? plan.parts[0].slot : NO_SLOT);
+    sendPlan(invocation, plan, (reply) => request.onReply(reply));
+    return true;
+  }
+  if (!queue.idle) return false;
+  const request = begin(queue, frame, command.id, writes | BARRIER);
+  perform(invocation, { class: policy.class, run: policy.run }).then((reply) => {
+    // CLIENT REPLY ON and RESET are heard although replies were off when they began.
+    if (session.replyMode === "on" && (command.name === "client|reply" || command.name === "reset"))
+      request.flags &= ~SILENT;
+    request.onReply(reply);
+  });
+  return true;
+}

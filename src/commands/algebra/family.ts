@@ -1,0 +1,3 @@
+import type { Family } from "../policy.ts";
+
+export const algebraCommands: Family = { policies: {} };

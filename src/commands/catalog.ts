@@ -1,0 +1,149 @@
+import type { Backend } from "../backend/backend.ts";
+import { MAX_COMMANDS } from "../metrics/counters.ts";
+import type { Frame } from "../resp/frame.ts";
+import { error } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+import { Command } from "./command.ts";
+import { type CommandSpec, parseCommandSpec } from "./command-spec.ts";
+import { forwarded, namesKeysInReply } from "./forward.ts";
+import { keysAreKnown } from "./key-positions.ts";
+import { anyNode, type Policies, type Policy, refuse } from "./policy.ts";
+
+const TABLE_SIZE = 8192;
+const LOWER = Uint8Array.from({ length: 256 }, (_, byte) => (byte >= 0x41 && byte <= 0x5a ? byte + 0x20 : byte));
+const LONGEST_NAME = 128;
+const RECHECK_MS = 1000;
+
+/** Counts what no other command does: unknown ones, and those learnt after the start. */
+export const OTHER_COMMANDS = 0;
+
+const unknownKeyless = refuse("it names no key, so the proxy cannot tell which nodes it is meant for");
+/** With one key, these need no splitting. */
+const PLAIN_WITH_ONE_KEY = new Set(["del", "unlink", "exists", "touch"]);
+
+function hash(bytes: Uint8Array, start: number, end: number): number {
+  let sum = 0;
+  for (let at = start; at < end; at++) sum = (Math.imul(sum, 37) + (bytes[at] | 0x20)) | 0;
+  return sum & (TABLE_SIZE - 1);
+}
+
+function hasOnlyFirstKey(spec: CommandSpec): boolean {
+  const [key, ...others] = spec.keys;
+  const first = key?.index === 1 && key.keyword === null && key.range?.last === 0;
+  return (
+    first &&
+    others.length === 0 &&
+    keysAreKnown(spec) &&
+    !spec.flags.includes("blocking") &&
+    !namesKeysInReply(spec.name)
+  );
+}
+
+/** The backend's commands and the proxy's own, each with its policy. */
+export class Catalog {
+  /** By `Command.id`. The same in every thread that was given the same specifications. */
+  readonly names: string[] = ["other"];
+  readonly #policies: Map<string, Policy>;
+  readonly #table = new Array<Command | null>(TABLE_SIZE).fill(null);
+  readonly #byName = new Map<string, Command>();
+  readonly #checked = new Set<string>();
+
+  constructor(specs: CommandSpec[], policies: Policies) {
+    this.#policies = new Map(Object.entries(policies));
+    const own = Object.entries(policies).flatMap(([name, { arity }]) =>
+      arity === undefined ? [] : [{ name, arity, flags: [], keys: [], keysKnown: true, subcommands: [] }],
+    );
+    for (const spec of [...own, ...specs]) this.#add(spec, true);
+  }
+
+  /** Subcommands too, but not their containers unless those can run bare. */
+  get commands(): Command[] {
+    return [...this.#byName.values()].flatMap((command) => {
+      const subcommands = [...command.subcommands.values()];
+      return subcommands.length > 0 && command.minArguments > 1 ? subcommands : [command, ...subcommands];
+    });
+  }
+
+  get(lowerCaseName: string): Command | undefined {
+    return this.#byName.get(lowerCaseName);
+  }
+
+  /** By the bytes of the frame's first argument. For a subcommand this gives its container. */
+  find(frame: Frame): Command | null {
+    const { bytes, offsets } = frame;
+    const start = offsets[0];
+    const length = offsets[1] - start;
+    if (length > LONGEST_NAME) return null;
+    for (let at = hash(bytes, start, start + length); ; at = (at + 1) & (TABLE_SIZE - 1)) {
+      const command = this.#table[at];
+      if (command === null) return null;
+      const name = command.nameBytes;
+      if (name.length !== length) continue;
+      let same = 0;
+      while (same < length && name[same] === LOWER[bytes[start + same]]) same++;
+      if (same === length) return command;
+    }
+  }
+
+  /** The command or subcommand that `args` call, or Redis's error for an unknown one or a wrong count. */
+  resolve(args: string[]): Command | Reply {
+    let command = args[0].length > LONGEST_NAME ? undefined : this.#byName.get(args[0].toLowerCase());
+    if (command === undefined) return unknownCommand(args);
+    if (command.subcommands.size > 0 && args.length > 1) {
+      const container = command;
+      command = container.subcommands.get(quoted(args[1]).toLowerCase());
+      if (command === undefined)
+        return error(`ERR unknown subcommand '${quoted(args[1])}'. Try ${container.title} HELP.`);
+    }
+    return args.length < command.minArguments || args.length > command.maxArguments ? wrongArity(command) : command;
+  }
+
+  /** Asks the backend about an unknown name, as a module may have been loaded. Returns null if it just has. */
+  learn(name: string, backend: Backend): Promise<void> | null {
+    if (name.length > LONGEST_NAME || name.includes("|") || this.#checked.has(name)) return null;
+    const { primary } = backend.anyShard();
+    return backend.callNode(primary, ["COMMAND", "INFO", name]).then((reply) => {
+      const [row] = reply.elements();
+      if (row?.isAggregate) this.#add(parseCommandSpec(row.value()), false);
+      if (this.#checked.size === 0) setTimeout(() => this.#checked.clear(), RECHECK_MS);
+      this.#checked.add(name);
+    });
+  }
+
+  #add(spec: CommandSpec, counted: boolean): void {
+    if (this.#byName.has(spec.name)) return;
+    const command = this.#build(spec, undefined, counted);
+    for (const sub of spec.subcommands) {
+      command.subcommands.set(sub.name.slice(spec.name.length + 1), this.#build(sub, spec.name, counted));
+    }
+    this.#byName.set(spec.name, command);
+    let at = hash(command.nameBytes, 0, command.nameBytes.length);
+    while (this.#table[at] !== null) at = (at + 1) & (TABLE_SIZE - 1);
+    this.#table[at] = command;
+  }
+
+  #build(spec: CommandSpec, container: string | undefined, counted: boolean): Command {
+    const { name } = spec;
+    const written = this.#policies.get(name) ?? this.#policies.get(container ?? name);
+    const keyless = name.endsWith("|help") ? anyNode : unknownKeyless;
+    const policy = written ?? (spec.keys.length > 0 ? forwarded(spec) : keyless);
+    const id = counted && this.names.length < MAX_COMMANDS ? this.names.push(name) - 1 : OTHER_COMMANDS;
+    const unlimited = written === undefined && hasOnlyFirstKey(spec) ? 2 ** 31 - 1 : 0;
+    return new Command(spec, policy, id, PLAIN_WITH_ONE_KEY.has(name) ? 2 : unlimited);
+  }
+}
+
+/** Redis quotes with C's `%.128s`, which also stops at a zero byte. */
+function quoted(text: string, limit = 128): string {
+  return text.slice(0, limit).split("\0", 1)[0];
+}
+
+function unknownCommand(args: string[]): Reply {
+  let rest = "";
+  for (let i = 1; i < args.length && rest.length < 128; i++) rest += `'${quoted(args[i], 128 - rest.length)}' `;
+  return error(`ERR unknown command '${quoted(args[0])}', with args beginning with: ${rest}`);
+}
+
+export function wrongArity(command: Command): Reply {
+  return error(`ERR wrong number of arguments for '${command.name}' command`);
+}

@@ -1,0 +1,116 @@
+// Commands about the connection itself. None of them reaches the backend's data.
+import { array, bulk, ErrorReply, error, map, OK, simple } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+import { parseInteger } from "../resp/request-reader.ts";
+import type { Login } from "./accounts.ts";
+import { wrongArity } from "./catalog.ts";
+import type { Invocation } from "./invocation.ts";
+import { isWord } from "./key-positions.ts";
+import { alone, anyNode, type Family, local } from "./policy.ts";
+import type { ProxyContext } from "./proxy-context.ts";
+
+const PONG = simple("PONG");
+const WRONG_PASSWORD = error("WRONGPASS invalid username-password pair or user is disabled.");
+const NO_PASSWORD = error(
+  "ERR AUTH <password> called without any password configured for the default user. Are you sure your configuration is correct?",
+);
+const HELLO_NEEDS_AUTH = error(
+  "NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO AUTH <user> <pass> option can be used to authenticate the client and select the RESP protocol version at the same time",
+);
+
+/** The number of a database that exists. Throws Redis's error for anything else. */
+export function parseDatabase({ mapping }: ProxyContext, text: string): number {
+  const database = parseInteger(text);
+  if (database === null) throw new ErrorReply(error("ERR value is not an integer or out of range"));
+  if (database !== (database | 0)) {
+    throw new ErrorReply(error("ERR value is out of range, value must between -2147483648 and 2147483647"));
+  }
+  if (database < 0 || database >= mapping.layout.databases) throw new ErrorReply(error("ERR DB index is out of range"));
+  return database;
+}
+
+/** Throws Redis's error for a name that would break a line of CLIENT LIST. */
+export function checkClientName(name: string): string {
+  if (/^[!-~]*$/.test(name)) return name;
+  throw new ErrorReply(error("ERR Client names cannot contain spaces, newlines or special characters."));
+}
+
+/** A lone password is the default user's, or else Tair's `user:password`. */
+function verifyLone({ accounts }: ProxyContext, secret: string): Login | null {
+  const colon = secret.indexOf(":");
+  const asDefault = accounts.verify("default", secret);
+  const asPair = colon < 0 ? null : accounts.verify(secret.slice(0, colon), secret.slice(colon + 1));
+  return asDefault ?? asPair;
+}
+
+function auth({ args, proxy, session }: Invocation): Reply {
+  if (args.length > 3) return error("ERR syntax error");
+  if (args.length === 2 && proxy.accounts.anonymous !== null) return NO_PASSWORD;
+  const login = args.length === 2 ? verifyLone(proxy, args[1]) : proxy.accounts.verify(args[1], args[2]);
+  if (login === null) return WRONG_PASSWORD;
+  session.logIn(login);
+  return OK;
+}
+
+function hello({ args, proxy, session }: Invocation): Reply {
+  const protocol = args.length > 1 ? parseInteger(args[1]) : session.protocol;
+  if (protocol === null) return error("ERR Protocol version is not an integer or out of range");
+  if (protocol !== 2 && protocol !== 3) return error("NOPROTO unsupported protocol version");
+  let { login, name } = session;
+  for (let at = 2; at < args.length; at++) {
+    if (isWord(args[at], "auth") && at + 2 < args.length) {
+      const [user, password] = [args[++at], args[++at]];
+      // A RESP3 client that was given only a password sends it as the default user's.
+      login = user === "default" ? verifyLone(proxy, password) : proxy.accounts.verify(user, password);
+      if (login === null) return WRONG_PASSWORD;
+    } else if (isWord(args[at], "setname") && at + 1 < args.length) {
+      name = checkClientName(args[++at]);
+    } else {
+      return error(`ERR Syntax error in HELLO option '${args[at]}'`);
+    }
+  }
+  if (login === null) return HELLO_NEEDS_AUTH;
+  session.logIn(login);
+  session.name = name;
+  session.select(session.database, protocol);
+  return map(protocol, [
+    ["server", proxy.facts.server],
+    ["version", proxy.facts.version],
+    ["proto", protocol],
+    ["id", session.id],
+    ["mode", "standalone"],
+    ["role", "master"],
+    ["modules", array([])],
+  ]);
+}
+
+function reset({ session, proxy }: Invocation): Reply {
+  session.dropFeatures();
+  session.select(0, 2);
+  session.logIn(proxy.accounts.anonymous);
+  session.name = "";
+  session.replyMode = "on";
+  return simple("RESET");
+}
+
+export const connectionCommands: Family = {
+  policies: {
+    ping: local(({ args, command }) =>
+      args.length > 2 ? wrongArity(command) : args.length > 1 ? bulk(args[1]) : PONG,
+    ),
+    echo: local(({ args }) => bulk(args[1])),
+    auth: local(auth),
+    hello: alone(hello),
+    reset: alone(reset),
+    select: alone(({ args, proxy, session }) => {
+      session.select(parseDatabase(proxy, args[1]));
+      return OK;
+    }),
+    quit: alone(({ session }) => {
+      session.connection.finish();
+      return OK;
+    }),
+    command: anyNode,
+    "acl|whoami": local(({ session }) => bulk(session.login?.name ?? "")),
+  },
+};

@@ -1,0 +1,86 @@
+import { Call } from "../backend/call.ts";
+import type { Prefix } from "../keyspace/mapping.ts";
+import type { Outbox } from "../resp/outbox.ts";
+import type { Reply } from "../resp/reply.ts";
+import type { Session } from "./session.ts";
+
+// These continue the flags of `backend/call.ts`.
+/** It may change data. */
+export const WRITES = 1 << 8;
+/** CLIENT REPLY has turned its reply off. */
+export const SILENT = 1 << 9;
+/** The client's later commands wait for it. */
+export const BARRIER = 1 << 10;
+
+/**
+ * One command's place in its client's queue, and its one reply.
+ * A command that is forwarded unread is also its own backend call, so that it costs a single object.
+ */
+export class Request extends Call {
+  declare readonly origin: Session;
+  declare readonly commandId: number;
+  declare readonly bytes: Buffer;
+  declare readonly start: number;
+  declare readonly end: number;
+  /** Where its only key lies in `bytes`, when it is forwarded unread. */
+  declare keyStart: number;
+  declare keyEnd: number;
+  declare prefix: Prefix | null;
+  declare startedAt: number;
+  declare reply: Reply | null;
+  declare nextOfClient: Request | null;
+
+  constructor(
+    session: Session,
+    commandId: number,
+    slot: number,
+    flags: number,
+    bytes: Buffer,
+    start: number,
+    end: number,
+  ) {
+    super(session, slot, session.lane, flags);
+    this.commandId = commandId;
+    this.bytes = bytes;
+    this.start = start;
+    this.end = end;
+    this.keyStart = 0;
+    this.keyEnd = 0;
+    this.prefix = null;
+    this.startedAt = 0;
+    this.reply = null;
+    this.nextOfClient = null;
+  }
+
+  writeTo(outbox: Outbox): void {
+    const { bytes, prefix, keyStart } = this;
+    if (prefix === null) return outbox.append(bytes, this.start, this.end);
+    outbox.append(bytes, this.start, headerOf(bytes, keyStart));
+    appendPrefixed(outbox, prefix, bytes, keyStart, this.keyEnd, this.end);
+  }
+
+  onReply(reply: Reply): void {
+    this.origin.connection.answer(this, reply);
+  }
+}
+
+/** Where the `$` of the argument at `start` is. */
+export function headerOf(bytes: Buffer, start: number): number {
+  let at = start - 4;
+  while (bytes[at] !== 0x24) at--;
+  return at;
+}
+
+/** Writes a key under its stored name, and the frame's bytes behind it up to `end`. */
+export function appendPrefixed(
+  outbox: Outbox,
+  prefix: Prefix,
+  bytes: Buffer,
+  keyStart: number,
+  keyEnd: number,
+  end: number,
+): void {
+  const header = prefix.headerFor(keyEnd - keyStart);
+  outbox.append(header, 0, header.length);
+  outbox.append(bytes, keyStart, end);
+}

@@ -1,0 +1,57 @@
+// Commands over independent keys: one part for each slot, and one merged reply.
+import { MULTI_KEY } from "../backend/call.ts";
+import { isNotRun, outcomeUnknown } from "../backend/failures.ts";
+import { array, integer, OK } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+import { wrongArity } from "./catalog.ts";
+import type { Invocation, Key } from "./invocation.ts";
+import type { Family, Policy } from "./policy.ts";
+
+type Merge = (replies: Reply[], groups: Key[][]) => Reply;
+
+const sum: Merge = (replies) => integer(replies.reduce((total, reply) => total + reply.integer, 0));
+
+const inKeyOrder: Merge = (replies, groups) => {
+  const values: Reply[] = new Array(groups.reduce((count, group) => count + group.length, 0));
+  replies.forEach((reply, part) => {
+    for (const [at, value] of reply.elements().entries()) values[groups[part][at].index - 1] = value;
+  });
+  return array(values);
+};
+
+/** An error from one slot must not suggest that nothing happened when others were written. */
+function failureOf({ command }: Invocation, replies: Reply[]): Reply | undefined {
+  const failure = replies.find((reply) => reply.isError);
+  if (failure === undefined || !command.writes || !isNotRun(failure) || replies.every(isNotRun)) return failure;
+  const cause = failure.text.slice("ERR ".length, failure.text.lastIndexOf(";"));
+  return outcomeUnknown(`${cause}; ${command.title} ran only for the keys on other shards, so for each key`);
+}
+
+/** `width` is the number of arguments for each key, itself included. */
+function split(merge: Merge, width = 1): Policy {
+  return {
+    class: "per slot",
+    plan(invocation) {
+      const { args, command } = invocation;
+      if ((args.length - 1) % width !== 0) return { parts: [], merge: () => wrongArity(command) };
+      const groups = [...Map.groupBy(invocation.keys, (key) => key.slot).values()];
+      const parts = groups.map((keys) => {
+        const partArgs = [args[0]];
+        for (const { index, stored } of keys) partArgs.push(stored, ...args.slice(index + 1, index + width));
+        return { slot: keys[0].slot, args: partArgs, flags: command.callFlags | (keys.length > 1 ? MULTI_KEY : 0) };
+      });
+      return { parts, merge: (replies) => failureOf(invocation, replies) ?? merge(replies, groups) };
+    },
+  };
+}
+
+export const splitCommands: Family = {
+  policies: {
+    mget: split(inKeyOrder),
+    mset: split(() => OK, 2),
+    del: split(sum),
+    unlink: split(sum),
+    exists: split(sum),
+    touch: split(sum),
+  },
+};

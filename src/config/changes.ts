@@ -1,0 +1,6 @@
+import { Topic } from "../threads/topic.ts";
+import type { Settings } from "./parameters.ts";
+
+/** Asked of the main thread. It answers once every worker has the new values. */
+export const changeSettings = new Topic<Partial<Settings>, void>("settings.change");
+export const settingsChanged = new Topic<Partial<Settings>, void>("settings.changed");

@@ -1,0 +1,148 @@
+// Counters in shared memory. Each worker writes only its own region, so none needs a lock, and any thread can add them up.
+
+interface Measure {
+  help: string;
+  /** A present level, which dies with its worker. Everything else only grows. */
+  gauge?: true;
+}
+
+export const MEASURES = {
+  connected_clients: { help: "Clients connected now", gauge: true },
+  blocked_clients: { help: "Clients waiting in a blocking command", gauge: true },
+  pubsub_clients: { help: "Clients with a subscription", gauge: true },
+  tracking_clients: { help: "Clients with tracking on", gauge: true },
+  buffer_memory_bytes: { help: "Bytes held in clients' input and output", gauge: true },
+  largest_buffers_bytes: { help: "Bytes held for the client that holds most, added up over the workers", gauge: true },
+  connections_total: { help: "Clients accepted" },
+  rejected_connections_total: { help: "Clients turned away at maxclients" },
+  evicted_clients_total: { help: "Clients closed at a buffer limit" },
+  input_bytes_total: { help: "Bytes read from clients" },
+  output_bytes_total: { help: "Bytes written to clients" },
+  redirects_total: { help: "MOVED, ASK and TRYAGAIN replies absorbed" },
+  splits_total: { help: "Commands split over several slots" },
+  refusals_total: { help: "Commands refused because their keys span slots" },
+  split_transactions_total: { help: "Transactions that ran as one part per slot" },
+  staged_commands_total: { help: "Cross-slot commands computed from copies of their operands" },
+  escrow_moves_total: { help: "Cross-slot moves" },
+  recovered_moves_total: { help: "Cross-slot moves finished after an interruption" },
+  lease_refusals_total: { help: "Commands refused at the cap on backend connections" },
+  replica_reads_total: { help: "Reads sent to a replica" },
+  replica_retries_total: { help: "Reads that failed on a replica and went to the primary" },
+  cache_lookups_total: { help: "Query cache lookups" },
+  cache_hits_total: { help: "Query cache lookups answered without a backend call of their own" },
+  cache_stores_total: { help: "Replies stored in the query cache" },
+  cache_qps_throttles_total: { help: "Cached reads delayed by query_cache_qps_limit" },
+  cache_bandwidth_throttles_total: { help: "Cached reads delayed by query_cache_bandwidth_limit" },
+  cache_entries: { help: "Entries in the query cache", gauge: true },
+  cache_memory_bytes: { help: "Bytes in the query cache, overhead included", gauge: true },
+} satisfies Record<string, Measure>;
+
+export const SHARD_MEASURES = {
+  calls_total: { help: "Calls sent to the shard over shared links" },
+  sent_bytes_total: { help: "Bytes written to the shard" },
+  received_bytes_total: { help: "Bytes read from the shard" },
+  link_failures_total: { help: "Shared links to the shard that broke or could not be made" },
+  leases: { help: "Private links to the shard that clients hold", gauge: true },
+  pooled_links: { help: "Private links to the shard, leased or idle", gauge: true },
+  pubsub_channels: { help: "Channels subscribed on the shard", gauge: true },
+  pubsub_patterns: { help: "Patterns subscribed on the shard", gauge: true },
+  pubsub_subscribers: { help: "Clients' subscriptions to channels of the shard", gauge: true },
+  pubsub_messages_total: { help: "Messages from the shard delivered to clients" },
+} satisfies Record<string, Measure>;
+
+/** An error counts under its first word, or as the last kind: a script can make up any word. */
+// biome-ignore format: a plain list
+export const ERROR_KINDS = [
+  "ERR", "WRONGTYPE", "CROSSSLOT", "NOAUTH", "WRONGPASS", "NOPERM", "NOSCRIPT", "EXECABORT", "OOM", "BUSY",
+  "BUSYKEY", "BUSYGROUP", "NOGROUP", "TRYAGAIN", "CLUSTERDOWN", "LOADING", "READONLY", "NOPROTO", "UNBLOCKED", "OTHER",
+];
+
+/** Bucket `i` counts latencies below 2^i microseconds; the last one counts all the rest. */
+export const LATENCY_BUCKETS = 26;
+/** Commands and shards beyond these limits are counted under the last index. */
+export const MAX_COMMANDS = 1024;
+export const MAX_SHARDS = 256;
+
+function indexes<Name extends string>(measures: Record<Name, Measure>): Readonly<Record<Name, number>> {
+  return Object.fromEntries(Object.keys(measures).map((name, index) => [name, index])) as Record<Name, number>;
+}
+
+export const Count = indexes(MEASURES);
+export const ShardCount = indexes(SHARD_MEASURES);
+
+const SHARD_WIDTH = Object.keys(SHARD_MEASURES).length;
+export const ERRORS_AT = Object.keys(MEASURES).length;
+export const LATENCY_AT = ERRORS_AT + ERROR_KINDS.length;
+export const LATENCY_SUM_MICROS = LATENCY_AT + LATENCY_BUCKETS;
+export const COMMANDS_AT = LATENCY_SUM_MICROS + 1;
+const SHARDS_AT = COMMANDS_AT + MAX_COMMANDS;
+const REGION = SHARDS_AT + MAX_SHARDS * SHARD_WIDTH;
+
+export function shardCell(shardIndex: number, count: number): number {
+  return SHARDS_AT + Math.min(shardIndex, MAX_SHARDS - 1) * SHARD_WIDTH + count;
+}
+
+export function allocateCounters(workers: number): SharedArrayBuffer {
+  return new SharedArrayBuffer(workers * REGION * Float64Array.BYTES_PER_ELEMENT);
+}
+
+/** A cell is a `Count`, a `shardCell`, or an offset from one of the `_AT` constants. */
+export class Counters {
+  readonly #all: Float64Array;
+  readonly #own: Float64Array;
+
+  /** The main thread only reads, so its `worker` does not matter. */
+  constructor(memory: SharedArrayBuffer, worker = 0) {
+    this.#all = new Float64Array(memory);
+    this.#own = this.#all.subarray(worker * REGION, (worker + 1) * REGION);
+  }
+
+  add(cell: number, amount = 1): void {
+    this.#own[cell] += amount;
+  }
+
+  set(cell: number, level: number): void {
+    this.#own[cell] = level;
+  }
+
+  countAnswer(commandId: number, micros: number): void {
+    const own = this.#own;
+    own[COMMANDS_AT + commandId]++;
+    own[LATENCY_AT + Math.min(32 - Math.clz32(micros), LATENCY_BUCKETS - 1)]++;
+    own[LATENCY_SUM_MICROS] += micros;
+  }
+
+  countError(text: string): void {
+    const kind = ERROR_KINDS.indexOf(text.split(" ", 1)[0]);
+    this.#own[ERRORS_AT + (kind < 0 ? ERROR_KINDS.length - 1 : kind)]++;
+  }
+
+  /** Over all workers. */
+  total(cell: number): number {
+    let sum = 0;
+    for (let at = cell; at < this.#all.length; at += REGION) sum += this.#all[at];
+    return sum;
+  }
+
+  /** Whether no other worker's cell is greater than this one's. */
+  leads(cell: number): boolean {
+    for (let at = cell; at < this.#all.length; at += REGION) if (this.#all[at] > this.#own[cell]) return false;
+    return true;
+  }
+
+  totalCommands(): number {
+    let sum = 0;
+    for (let bucket = 0; bucket < LATENCY_BUCKETS; bucket++) sum += this.total(LATENCY_AT + bucket);
+    return sum;
+  }
+
+  /** A worker that replaces a crashed one inherits its totals, but none of its clients or links. */
+  resetGauges(): void {
+    Object.values<Measure>(MEASURES).forEach((measure, cell) => {
+      if (measure.gauge) this.set(cell, 0);
+    });
+    Object.values<Measure>(SHARD_MEASURES).forEach((measure, count) => {
+      if (measure.gauge) for (let shard = 0; shard < MAX_SHARDS; shard++) this.set(shardCell(shard, count), 0);
+    });
+  }
+}

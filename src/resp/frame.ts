@@ -1,0 +1,87 @@
+const CR = 0x0d;
+const LF = 0x0a;
+const STAR = 0x2a;
+const DOLLAR = 0x24;
+const ZERO = 0x30;
+
+const USUAL_OFFSETS = new Int32Array(2048);
+
+export const NO_BYTES: Buffer = Buffer.alloc(0);
+
+/** A string is latin1: one character per byte. */
+export type Argument = string | Buffer | number;
+
+/** One request: its bytes, and where each argument lies in them. Valid only until any frame is next parsed. */
+export class Frame {
+  bytes: Buffer = NO_BYTES;
+  start = 0;
+  end = 0;
+  count = 0;
+  /** Argument `i` runs from `offsets[2 * i]` to `offsets[2 * i + 1]`. */
+  offsets: Int32Array = USUAL_OFFSETS;
+
+  /**
+   * Accepts only a whole, well-formed array of bulk strings within the limits, which any server reads the same way.
+   * Nothing else may be forwarded: a protocol error would close a link that other clients share.
+   */
+  parse(bytes: Buffer, start: number, end: number, maxCount: number, maxLength: number): boolean {
+    // The shortest frame, `*1\r\n$0\r\n\r\n`, has ten bytes and each argument at least six.
+    if (end - start < 10 || bytes[start] !== STAR) return false;
+    let at = start + 1;
+    let count = bytes[at++] - ZERO;
+    if (count < 1 || count > 9) return false;
+    for (let digit = bytes[at++] - ZERO; digit !== CR - ZERO; digit = bytes[at++] - ZERO) {
+      if (digit < 0 || digit > 9 || at + 1 >= end || count > 1e8) return false;
+      count = count * 10 + digit;
+    }
+    if (bytes[at++] !== LF || count > maxCount || count > (end - at) / 6) return false;
+
+    const offsets = count * 2 <= USUAL_OFFSETS.length ? USUAL_OFFSETS : new Int32Array(count * 2);
+    for (let i = 0; i < count; i++) {
+      if (end - at < 6 || bytes[at++] !== DOLLAR) return false;
+      let length = bytes[at++] - ZERO;
+      if (length < 0 || length > 9) return false;
+      for (let digit = bytes[at++] - ZERO; digit !== CR - ZERO; digit = bytes[at++] - ZERO) {
+        if (digit < 0 || digit > 9 || at + 1 >= end || length === 0 || length > 2e8) return false;
+        length = length * 10 + digit;
+      }
+      if (bytes[at++] !== LF || length > maxLength || length + 2 > end - at) return false;
+      offsets[2 * i] = at;
+      at += length;
+      offsets[2 * i + 1] = at;
+      if (bytes[at++] !== CR || bytes[at++] !== LF) return false;
+    }
+    this.bytes = bytes;
+    this.start = start;
+    this.end = at;
+    this.count = count;
+    this.offsets = offsets;
+    return true;
+  }
+
+  argument(index: number): string {
+    return this.bytes.toString("latin1", this.offsets[2 * index], this.offsets[2 * index + 1]);
+  }
+
+  arguments(): string[] {
+    const all: string[] = [];
+    for (let i = 0; i < this.count; i++) all.push(this.argument(i));
+    return all;
+  }
+}
+
+export function encodeCommand(args: Argument[]): Buffer {
+  const parts: Buffer[] = [];
+  let text = `*${args.length}\r\n`;
+  for (const arg of args) {
+    if (typeof arg === "object") {
+      parts.push(Buffer.from(`${text}$${arg.length}\r\n`, "latin1"), arg);
+      text = "\r\n";
+    } else {
+      const value = String(arg);
+      text += `$${value.length}\r\n${value}\r\n`;
+    }
+  }
+  const last = Buffer.from(text, "latin1");
+  return parts.length === 0 ? last : Buffer.concat([...parts, last]);
+}

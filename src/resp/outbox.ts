@@ -1,0 +1,174 @@
+import { NO_BYTES } from "./frame.ts";
+import { Queue } from "./queue.ts";
+import type { Reply } from "./reply.ts";
+import { flushThisTurn } from "./turn.ts";
+
+const SMALL_BLOCK = 4 * 1024;
+const LARGE_BLOCK = 64 * 1024;
+/** From this size on, bytes are written from where they arrived. */
+const BY_REFERENCE = 16 * 1024;
+
+// An outbox holds a block only while it has something to write, so an idle client holds none.
+const smallBlocks: Buffer[] = [];
+const largeBlocks: Buffer[] = [];
+
+function recycle(block: Buffer): void {
+  if (block.length === SMALL_BLOCK && smallBlocks.length < 2048) smallBlocks.push(block);
+  else if (block.length === LARGE_BLOCK && largeBlocks.length < 64) largeBlocks.push(block);
+}
+
+interface Segment {
+  bytes: Buffer;
+  start: number;
+  end: number;
+  pooled: boolean;
+}
+
+export interface Writable {
+  /** Takes what fits, and returns how much that was, or -1 once closed. */
+  write(bytes: Buffer, offset: number, length: number): number;
+}
+
+export interface OutboxOwner {
+  /** After each flush that wrote something. */
+  onWritten(count: number): void;
+}
+
+/** What one socket has yet to write. Small frames are copied together; large ones are written as they came. */
+export class Outbox {
+  readonly #owner: OutboxOwner;
+  #socket: Writable | null = null;
+  /** Written before `#block`. */
+  #sealed: Queue<Segment> | null = null;
+  #sealedSize = 0;
+  #block: Buffer = NO_BYTES;
+  #capacity = 0;
+  #length = 0;
+  #scheduled = false;
+  /** The socket was full at the last flush. */
+  #congested = false;
+
+  constructor(owner: OutboxOwner) {
+    this.#owner = owner;
+  }
+
+  get size(): number {
+    return this.#sealedSize + this.#length;
+  }
+
+  get congested(): boolean {
+    return this.#congested;
+  }
+
+  /** Until a socket is attached, bytes only collect. */
+  attach(socket: Writable): void {
+    this.#socket = socket;
+    if (this.size > 0) this.#schedule();
+  }
+
+  append(bytes: Buffer, start: number, end: number): void {
+    const size = end - start;
+    if (size > this.#capacity - this.#length || size >= BY_REFERENCE) {
+      if (this.#appendLarge(bytes, start, end)) return;
+    }
+    const block = this.#block;
+    let at = this.#length;
+    this.#length = at + size;
+    if (size > 24) bytes.copy(block, at, start, end);
+    else for (let i = start; i < end; i++) block[at++] = bytes[i];
+  }
+
+  appendReply(reply: Reply): void {
+    this.append(reply.bytes, reply.start, reply.end);
+    const rest = reply.rest;
+    if (rest === null) return;
+    for (let i = 0; i < rest.length; i++) {
+      const piece = rest[i];
+      if (piece.rest === null) this.append(piece.bytes, piece.start, piece.end);
+      else this.appendReply(piece);
+    }
+  }
+
+  /** Returns true when it has dealt with the bytes, and false when it has only made room for them. */
+  #appendLarge(bytes: Buffer, start: number, end: number): boolean {
+    const size = end - start;
+    this.#schedule();
+    if (size >= BY_REFERENCE) {
+      this.#seal();
+      // Behind a slow reader, a small view would keep its whole chunk alive for long.
+      if (this.#congested && size * 2 < bytes.length) this.#enqueue(Buffer.copyBytesFrom(bytes, start, size), 0, size);
+      else this.#enqueue(bytes, start, end);
+      return true;
+    }
+    if (this.#capacity === LARGE_BLOCK) this.#seal();
+    const old = this.#block;
+    if (this.#length + size <= SMALL_BLOCK && this.#sealed === null) {
+      this.#block = smallBlocks.pop() ?? Buffer.allocUnsafeSlow(SMALL_BLOCK);
+    } else {
+      this.#block = largeBlocks.pop() ?? Buffer.allocUnsafeSlow(LARGE_BLOCK);
+      if (this.#length > 0) old.copy(this.#block, 0, 0, this.#length);
+      recycle(old);
+    }
+    this.#capacity = this.#block.length;
+    return false;
+  }
+
+  #schedule(): void {
+    if (this.#scheduled) return;
+    this.#scheduled = true;
+    flushThisTurn(this);
+  }
+
+  #enqueue(bytes: Buffer, start: number, end: number, pooled = false): void {
+    this.#sealed ??= new Queue();
+    this.#sealed.push({ bytes, start, end, pooled });
+    this.#sealedSize += end - start;
+  }
+
+  #seal(written = 0): void {
+    const length = this.#length;
+    if (length - written > this.#capacity / 2) {
+      this.#enqueue(this.#block, written, length, true);
+    } else {
+      // A block that waits mostly empty would hold far more memory than `size` admits.
+      if (length > written)
+        this.#enqueue(Buffer.copyBytesFrom(this.#block, written, length - written), 0, length - written);
+      recycle(this.#block);
+    }
+    this.#block = NO_BYTES;
+    this.#capacity = 0;
+    this.#length = 0;
+  }
+
+  /** Called at the end of the turn, and when the socket has room again. */
+  flush(): void {
+    this.#scheduled = false;
+    const socket = this.#socket;
+    if (socket === null) return;
+    const before = this.size;
+    if (this.#sealed !== null) this.#flushSealed(socket, this.#sealed);
+    if (this.#sealed === null && this.#length > 0) this.#seal(Math.max(0, socket.write(this.#block, 0, this.#length)));
+    this.#congested = this.#sealed !== null;
+    if (this.size < before) this.#owner.onWritten(before - this.size);
+  }
+
+  #flushSealed(socket: Writable, sealed: Queue<Segment>): void {
+    for (let segment = sealed.first; segment !== undefined; segment = sealed.first) {
+      const written = Math.max(0, socket.write(segment.bytes, segment.start, segment.end - segment.start));
+      segment.start += written;
+      this.#sealedSize -= written;
+      if (segment.start < segment.end) return;
+      sealed.shift();
+      if (segment.pooled) recycle(segment.bytes);
+    }
+    this.#sealed = null;
+  }
+
+  /** Drops what is unwritten. The owner appends nothing afterwards. */
+  close(): void {
+    this.#socket = null;
+    this.#sealed = null;
+    this.#sealedSize = 0;
+    this.#seal(this.#length);
+  }
+}

@@ -1,0 +1,97 @@
+// Replies that the proxy makes itself. Strings are latin1: one character per byte.
+import { type Protocol, Reply } from "./reply.ts";
+
+/** A string or Buffer stands for a bulk string, and a number for an integer. */
+export type Member = Reply | string | Buffer | number;
+
+export function encoded(text: string): Reply {
+  return Reply.of(Buffer.from(text, "latin1"));
+}
+
+export const OK = encoded("+OK\r\n");
+/** For a command that writes nothing in its turn. */
+export const NO_REPLY = encoded("");
+
+const CRLF = encoded("\r\n");
+const NULL = encoded("_\r\n");
+const NULL_BULK = encoded("$-1\r\n");
+const NULL_ARRAY = encoded("*-1\r\n");
+
+/** A line break in quoted text would end the reply early, and the rest would pass for another one. */
+function oneLine(text: string): string {
+  return text.replace(/[\r\n]/g, " ");
+}
+
+export function simple(text: string): Reply {
+  return encoded(`+${oneLine(text)}\r\n`);
+}
+
+/** `text` starts with the error's code, such as ERR. */
+export function error(text: string): Reply {
+  return encoded(`-${oneLine(text)}\r\n`);
+}
+
+export function integer(value: number | bigint): Reply {
+  return encoded(`:${value}\r\n`);
+}
+
+export function bulk(value: string | Buffer): Reply {
+  if (typeof value === "string") return encoded(`$${value.length}\r\n${value}\r\n`);
+  return Reply.joined(encoded(`$${value.length}\r\n`), [Reply.of(value), CRLF]);
+}
+
+export function verbatim(protocol: Protocol, text: string): Reply {
+  return protocol === 3 ? encoded(`=${text.length + 4}\r\ntxt:${text}\r\n`) : bulk(text);
+}
+
+export function nil(protocol: Protocol): Reply {
+  return protocol === 3 ? NULL : NULL_BULK;
+}
+
+export function nilArray(protocol: Protocol): Reply {
+  return protocol === 3 ? NULL : NULL_ARRAY;
+}
+
+function toReply(member: Member): Reply {
+  if (member instanceof Reply) return member;
+  return typeof member === "number" ? integer(member) : bulk(member);
+}
+
+/** `type` is a RESP marker; a map's members are key, value, key, value. */
+export function aggregate(type: string, members: Member[]): Reply {
+  const count = type === "%" ? members.length / 2 : members.length;
+  return Reply.joined(encoded(`${type}${count}\r\n`), members.map(toReply));
+}
+
+export function array(members: Member[]): Reply {
+  return aggregate("*", members);
+}
+
+export function map(protocol: Protocol, pairs: [Member, Member][]): Reply {
+  return aggregate(protocol === 3 ? "%" : "*", pairs.flat());
+}
+
+export function set(protocol: Protocol, members: Member[]): Reply {
+  return aggregate(protocol === 3 ? "~" : "*", members);
+}
+
+export function push(protocol: Protocol, members: Member[]): Reply {
+  return aggregate(protocol === 3 ? ">" : "*", members);
+}
+
+/** Several replies to one command, as SUBSCRIBE gives. */
+export function sequence(replies: Reply[]): Reply {
+  return replies.length === 0 ? NO_REPLY : Reply.joined(replies[0], replies.slice(1));
+}
+
+/** Lets a command of several steps stop at an error reply, which then becomes its answer. */
+export class ErrorReply extends Error {
+  constructor(readonly reply: Reply) {
+    super(reply.text);
+  }
+}
+
+export function orThrow(reply: Reply): Reply {
+  if (reply.isError) throw new ErrorReply(reply);
+  return reply;
+}

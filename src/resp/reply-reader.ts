@@ -1,0 +1,131 @@
+import { hasBody, membersOf, Reply } from "./reply.ts";
+
+const CR = 0x0d;
+const LF = 0x0a;
+const DOLLAR = 0x24;
+const MINUS = 0x2d;
+const ZERO = 0x30;
+
+const LINE = 1;
+const COUNTED = 2;
+const KINDS = new Uint8Array(256);
+for (const type of "+-:_,#(") KINDS[type.charCodeAt(0)] = LINE;
+for (const type of "$=!*%~>|") KINDS[type.charCodeAt(0)] = COUNTED;
+
+const INCOMPLETE = -1;
+const MALFORMED = -2;
+
+export interface ReplySink {
+  onReply(reply: Reply): void;
+}
+
+/** Cuts a server's byte stream into replies. It resumes where a chunk ended, and never joins or copies chunks. */
+export class ReplyReader {
+  readonly #sink: ReplySink;
+  /** The parts of an unfinished reply. */
+  #pieces: Reply[] | null = null;
+  /** Values still owed by the reply in progress. */
+  #owed = 0;
+  /** Bytes left of a body and its CRLF. */
+  #skip = 0;
+  /** The type of the header line in progress, or 0 between lines. */
+  #type = 0;
+  #count = 0;
+  #negative = false;
+
+  constructor(sink: ReplySink) {
+    this.#sink = sink;
+  }
+
+  /** Returns false when the stream is not RESP; the reader is then of no further use. */
+  feed(chunk: Buffer): boolean {
+    const end = chunk.length;
+    let start = 0;
+    while (start < end) {
+      let next = this.#pieces === null ? wholeScalarEnd(chunk, start, end) : INCOMPLETE;
+      if (next === INCOMPLETE) next = this.#scan(chunk, start, end);
+      if (next === MALFORMED) return false;
+      if (next === INCOMPLETE) {
+        this.#pieces ??= [];
+        this.#pieces.push(Reply.of(chunk, start, end));
+        return true;
+      }
+      const last = new Reply(chunk, start, next, null, next - start);
+      start = next;
+      this.#sink.onReply(this.#pieces === null ? last : this.#assemble(this.#pieces, last));
+    }
+    return true;
+  }
+
+  #assemble(pieces: Reply[], last: Reply): Reply {
+    this.#pieces = null;
+    pieces.push(last);
+    return Reply.joined(pieces[0], pieces.slice(1));
+  }
+
+  #scan(chunk: Buffer, start: number, end: number): number {
+    let at = start;
+    if (this.#owed === 0) this.#owed = 1;
+    for (;;) {
+      if (this.#skip > 0) {
+        const taken = Math.min(this.#skip, end - at);
+        at += taken;
+        this.#skip -= taken;
+        if (this.#skip > 0) return INCOMPLETE;
+        if (chunk[at - 1] !== LF) return MALFORMED;
+      } else {
+        at = this.#scanLine(chunk, at, end);
+        if (at < 0) return at;
+        if (this.#skip > 0) continue;
+      }
+      if (--this.#owed === 0) return at;
+    }
+  }
+
+  #scanLine(chunk: Buffer, start: number, end: number): number {
+    let at = start;
+    if (this.#type === 0) {
+      if (at === end) return INCOMPLETE;
+      this.#type = chunk[at++];
+      this.#count = 0;
+      this.#negative = false;
+    }
+    const type = this.#type;
+    const kind = KINDS[type];
+    if (kind === 0) return MALFORMED;
+    let count = this.#count;
+    for (; at < end && chunk[at] !== LF; at++) {
+      const byte = chunk[at];
+      if (kind === LINE || byte === CR) continue;
+      if (byte === MINUS) this.#negative = true;
+      else if (byte < ZERO || byte > ZERO + 9) return MALFORMED;
+      else count = count * 10 + byte - ZERO;
+    }
+    this.#count = count;
+    if (at === end) return INCOMPLETE;
+    this.#type = 0;
+    if (this.#negative) return at + 1;
+    if (hasBody(type)) this.#skip = count + 2;
+    else this.#owed += membersOf(type, count);
+    return at + 1;
+  }
+}
+
+/** The common case, with no state: a bulk string or a one-line reply that lies whole in the chunk. */
+function wholeScalarEnd(chunk: Buffer, start: number, end: number): number {
+  const type = chunk[start];
+  let at = start + 1;
+  if (type !== DOLLAR) {
+    if (KINDS[type] !== LINE) return INCOMPLETE;
+    while (at < end) if (chunk[at++] === LF) return at;
+    return INCOMPLETE;
+  }
+  let length = 0;
+  for (; at < end && length < 1e8; at++) {
+    const digit = chunk[at] - ZERO;
+    if (digit < 0 || digit > 9) break;
+    length = length * 10 + digit;
+  }
+  const next = at + length + 4;
+  return next <= end && chunk[at] === CR && chunk[next - 1] === LF ? next : INCOMPLETE;
+}

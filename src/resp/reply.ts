@@ -1,0 +1,155 @@
+const CR = 0x0d;
+const MINUS = 0x2d;
+
+export type Protocol = 2 | 3;
+export type Value = string | number | null | Value[];
+
+/**
+ * One reply, as its bytes. It never changes its meaning, and decodes only when asked.
+ * A long or assembled reply continues in `rest`, so that it reaches the socket without being joined.
+ */
+export class Reply {
+  declare bytes: Buffer;
+  declare start: number;
+  declare end: number;
+  declare rest: Reply[] | null;
+  declare readonly size: number;
+
+  constructor(bytes: Buffer, start: number, end: number, rest: Reply[] | null, size: number) {
+    this.bytes = bytes;
+    this.start = start;
+    this.end = end;
+    this.rest = rest;
+    this.size = size;
+  }
+
+  static of(bytes: Buffer, start = 0, end = bytes.length): Reply {
+    return new Reply(bytes, start, end, null, end - start);
+  }
+
+  static joined(head: Reply, rest: Reply[]): Reply {
+    let size = head.size;
+    for (let i = 0; i < rest.length; i++) size += rest[i].size;
+    return new Reply(head.bytes, head.start, head.end, head.rest === null ? rest : head.rest.concat(rest), size);
+  }
+
+  /** The RESP type marker, such as `$` or `*`. */
+  get type(): string {
+    return String.fromCharCode(this.bytes[this.start]);
+  }
+
+  get isError(): boolean {
+    return this.bytes[this.start] === MINUS && this.size > 0;
+  }
+
+  get isNull(): boolean {
+    return this.type === "_" || ("$*".includes(this.type) && this.raw[1] === MINUS);
+  }
+
+  get isAggregate(): boolean {
+    return "*%~>".includes(this.type) && !this.isNull;
+  }
+
+  get raw(): Buffer {
+    if (this.rest !== null) this.detach();
+    return this.bytes.subarray(this.start, this.end);
+  }
+
+  /** What a scalar holds, without its framing. An error's includes its code. */
+  get payload(): Buffer {
+    const { raw, type } = this;
+    if (type !== "$" && type !== "=") return raw.subarray(1, -2);
+    return raw.subarray(raw.indexOf(CR) + (type === "=" ? "\r\ntxt:" : "\r\n").length, -2);
+  }
+
+  get text(): string {
+    return this.payload.toString("latin1");
+  }
+
+  get integer(): number {
+    return Number(this.text);
+  }
+
+  /** An aggregate's members, a map's as key, value, key, value. Empty for anything else. */
+  elements(): Reply[] {
+    if (!this.isAggregate) return [];
+    if (this.rest !== null) this.detach();
+    const { bytes, end } = this;
+    const elements: Reply[] = [];
+    for (let at = lineEnd(bytes, this.start); at < end; ) {
+      const next = valueEnd(bytes, at);
+      elements.push(Reply.of(bytes, at, next));
+      at = next;
+    }
+    return elements;
+  }
+
+  /** Decoded, with latin1 strings and with maps as flat arrays. */
+  value(): Value {
+    if (this.isNull) return null;
+    if (this.isAggregate) return this.elements().map((element) => element.value());
+    return this.type === ":" ? this.integer : this.text;
+  }
+
+  /** Moves the bytes into a buffer of their own. Do this before keeping a reply: a view pins the whole chunk. */
+  detach(): this {
+    if (this.rest === null && this.bytes.length === this.size) return this;
+    const own = Buffer.allocUnsafeSlow(this.size);
+    this.copyTo(own, 0);
+    this.bytes = own;
+    this.start = 0;
+    this.end = this.size;
+    this.rest = null;
+    return this;
+  }
+
+  copyTo(target: Buffer, offset: number): number {
+    let at = offset + this.bytes.copy(target, offset, this.start, this.end);
+    if (this.rest !== null) for (const piece of this.rest) at = piece.copyTo(target, at);
+    return at;
+  }
+}
+
+/** How many more values follow a header of this type and count. */
+export function membersOf(type: number, count: number): number {
+  switch (type) {
+    case 0x2a: // * array
+    case 0x7e: // ~ set
+    case 0x3e: // > push
+      return count;
+    case 0x25: // % map
+      return count * 2;
+    case 0x7c: // | attributes, which precede the value that they describe
+      return count * 2 + 1;
+    default:
+      return 0;
+  }
+}
+
+/** `$` bulk, `=` verbatim and `!` blob error: a length, then that many bytes. */
+export function hasBody(type: number): boolean {
+  return type === 0x24 || type === 0x3d || type === 0x21;
+}
+
+function lineEnd(bytes: Buffer, start: number): number {
+  let at = start;
+  while (bytes[at] !== CR) at++;
+  return at + 2;
+}
+
+/** The value at `start` must be whole. A count of values owed replaces recursion, so depth has no limit. */
+function valueEnd(bytes: Buffer, start: number): number {
+  let at = start;
+  for (let owed = 1; owed > 0; owed--) {
+    const type = bytes[at];
+    const next = lineEnd(bytes, at);
+    let count = 0;
+    for (let digit = at + 1; digit < next - 2; digit++) count = count * 10 + bytes[digit] - 0x30;
+    const isNull = bytes[at + 1] === MINUS;
+    at = next;
+    if (isNull) continue;
+    if (hasBody(type)) at += count + 2;
+    else owed += membersOf(type, count);
+  }
+  return at;
+}

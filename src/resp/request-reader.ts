@@ -1,0 +1,200 @@
+import { encodeCommand, type Frame, NO_BYTES } from "./frame.ts";
+import { splitInline } from "./inline.ts";
+import { Queue } from "./queue.ts";
+
+const CR = 0x0d;
+const LF = 0x0a;
+const STAR = 0x2a;
+const DOLLAR = 0x24;
+
+const MAX_LINE = 64 * 1024;
+export const MAX_COUNT = 2 ** 31 - 1;
+
+export interface RequestLimits {
+  readonly maxCount: number;
+  readonly maxLength: number;
+  /** What a client that has not logged in yet may send. */
+  readonly anonymous: boolean;
+}
+
+export const ANONYMOUS_LIMITS: RequestLimits = { maxCount: 10, maxLength: 16384, anonymous: true };
+
+/** Its message is Redis's, after "Protocol error: ". */
+export class ProtocolError extends Error {}
+
+/**
+ * One client's unread input. Bytes that it has handed out are never overwritten, because requests point into them.
+ * Memory follows the bytes received, not the lengths announced, and an unfinished frame is resumed, not rescanned.
+ */
+export class RequestReader {
+  #bytes: Buffer = NO_BYTES;
+  #at = 0;
+  #end = 0;
+  /** Where the frame that `peek` last gave ends. */
+  #next = 0;
+  #waiting: Queue<Buffer> | null = null;
+  #waitingSize = 0;
+
+  /** Of the unfinished frame: bytes checked so far, arguments still to come, and the size at which to look again. */
+  #checked = 0;
+  #remaining = 0;
+  #needed = 0;
+
+  get size(): number {
+    return this.#end - this.#at + this.#waitingSize;
+  }
+
+  push(chunk: Buffer): void {
+    if (this.#at === this.#end && this.#waiting === null) {
+      this.#adopt(chunk, chunk.length);
+    } else {
+      this.#waiting ??= new Queue();
+      this.#waiting.push(chunk);
+      this.#waitingSize += chunk.length;
+    }
+  }
+
+  /** Parses the next request into `frame`, and gives the same one again until `consume` is called. */
+  peek(frame: Frame, limits: RequestLimits): boolean {
+    for (;;) {
+      if (this.#at < this.#end) {
+        if (this.#needed === 0 && frame.parse(this.#bytes, this.#at, this.#end, limits.maxCount, limits.maxLength)) {
+          this.#next = frame.end;
+          return true;
+        }
+        if (this.#end - this.#at >= this.#needed) {
+          if (this.#peekCarefully(frame, limits)) return true;
+          // An empty request was skipped.
+          if (this.#needed === 0) continue;
+        }
+      }
+      if (this.#waiting === null || this.size < this.#needed) return false;
+      this.#refill(this.#waiting);
+    }
+  }
+
+  consume(): void {
+    this.#at = this.#next;
+    if (this.#at === this.#end) this.#adopt(NO_BYTES, 0);
+  }
+
+  clear(): void {
+    this.#adopt(NO_BYTES, 0);
+    this.#next = 0;
+    this.#waiting = null;
+    this.#waitingSize = 0;
+  }
+
+  #adopt(bytes: Buffer, end: number): void {
+    this.#bytes = bytes;
+    this.#at = 0;
+    this.#end = end;
+  }
+
+  #refill(waiting: Queue<Buffer>): void {
+    do {
+      const chunk = waiting.shift() as Buffer;
+      const held = this.#end - this.#at;
+      this.#waitingSize -= chunk.length;
+      if (held === 0) {
+        this.#adopt(chunk, chunk.length);
+        continue;
+      }
+      if (this.#end + chunk.length > this.#bytes.length) {
+        // Doubling keeps a frame of many arguments linear. The margin leaves room for the chunk that ends this one.
+        const margin = Math.min(this.#waitingSize, 512 * 1024);
+        const grown = Buffer.allocUnsafeSlow(Math.max(2 * held, held + chunk.length, this.#needed + margin));
+        this.#adopt(grown, this.#bytes.copy(grown, 0, this.#at, this.#end));
+      }
+      this.#end += chunk.copy(this.#bytes, this.#end);
+    } while (this.#end - this.#at < this.#needed);
+    if (waiting.length === 0) this.#waiting = null;
+  }
+
+  /** Everything that `Frame.parse` declines: unfinished, inline, empty, sloppy or wrong. */
+  #peekCarefully(frame: Frame, limits: RequestLimits): boolean {
+    const input = this.#bytes.subarray(this.#at, this.#end);
+    const inline = input[0] !== STAR;
+    this.#needed = input.length + 1;
+    const length = inline ? this.#measureInline(input) : this.#measureArray(input, limits);
+    if (length === 0) return false;
+    this.#next = this.#at + length;
+    this.#checked = 0;
+    this.#needed = 0;
+    if (!inline && frame.parse(this.#bytes, this.#at, this.#next, MAX_COUNT, MAX_COUNT)) return true;
+
+    const args = inline ? splitInline(input.toString("latin1", 0, length)) : sloppyArguments(input, length);
+    if (args === null) throw new ProtocolError("unbalanced quotes in request");
+    if (args.length === 0) {
+      this.consume();
+      return false;
+    }
+    const canonical = encodeCommand(args);
+    return frame.parse(canonical, 0, canonical.length, MAX_COUNT, MAX_COUNT);
+  }
+
+  #measureInline(input: Buffer): number {
+    const end = input.indexOf(LF, this.#checked);
+    if (end > MAX_LINE || (end < 0 && input.length > MAX_LINE)) throw new ProtocolError("too big inline request");
+    this.#checked = input.length;
+    return end + 1;
+  }
+
+  #measureArray(input: Buffer, limits: RequestLimits): number {
+    if (this.#checked === 0) {
+      const end = headerEnd(input, 0, "mbulk");
+      if (end === 0) return 0;
+      const count = headerNumber(input, 0, end);
+      if (!(count <= MAX_COUNT)) throw new ProtocolError("invalid multibulk length");
+      if (count > limits.maxCount) throw new ProtocolError("unauthenticated multibulk length");
+      this.#checked = end;
+      this.#remaining = count;
+    }
+    for (; this.#remaining > 0; this.#remaining--) {
+      const start = this.#checked;
+      const end = headerEnd(input, start, "bulk");
+      if (end === 0) return 0;
+      if (input[start] !== DOLLAR) throw new ProtocolError(`expected '$', got '${String.fromCharCode(input[start])}'`);
+      const length = headerNumber(input, start, end);
+      if (!(length >= 0 && length <= limits.maxLength)) {
+        const onlyForAnonymous = limits.anonymous && length > 0 && length <= 2 ** 29;
+        throw new ProtocolError(onlyForAnonymous ? "unauthenticated bulk length" : "invalid bulk length");
+      }
+      if (end + length + 2 > input.length) {
+        this.#needed = end + length + 2;
+        return 0;
+      }
+      this.#checked = end + length + 2;
+    }
+    return this.#checked;
+  }
+}
+
+/** Like Redis, this looks for the CR alone and takes the next byte on trust. Returns 0 for an unfinished line. */
+function headerEnd(input: Buffer, start: number, kind: string): number {
+  const end = input.indexOf(CR, start);
+  if (end < 0 && input.length - start > MAX_LINE) throw new ProtocolError(`too big ${kind} count string`);
+  return end < 0 || end + 2 > input.length ? 0 : end + 2;
+}
+
+function headerNumber(input: Buffer, start: number, end: number): number {
+  return parseInteger(input.toString("latin1", start + 1, end - 2)) ?? Number.NaN;
+}
+
+/** A signed 64-bit integer as Redis reads one (no plus sign, spaces or leading zeros), rounded beyond 2^53. */
+export function parseInteger(text: string): number | null {
+  if (!/^(0|-?[1-9]\d{0,18})$/.test(text)) return null;
+  return text.length < 19 || BigInt.asIntN(64, BigInt(text)) === BigInt(text) ? Number(text) : null;
+}
+
+/** The arguments of a measured array whose line ends are not all CRLF. */
+function sloppyArguments(input: Buffer, length: number): Buffer[] {
+  const args: Buffer[] = [];
+  for (let at = headerEnd(input, 0, "mbulk"); at < length; ) {
+    const start = headerEnd(input, at, "bulk");
+    const end = start + headerNumber(input, at, start);
+    args.push(input.subarray(start, end));
+    at = end + 2;
+  }
+  return args;
+}

@@ -1,0 +1,39 @@
+// One turn of the event loop: every ready socket is read, then everything that they produced is written.
+// Writing once per turn is what lets many clients share one system call on a link.
+
+export interface Flushable {
+  flush(): void;
+}
+
+const dirty: (Flushable | null)[] = [];
+let dirtyCount = 0;
+let open = false;
+let micros = 0;
+
+function begin(): void {
+  open = true;
+  micros = (performance.now() * 1000) | 0;
+  setImmediate(finish);
+}
+
+function finish(): void {
+  // What a flush produces waits for the next turn, so that one busy client cannot keep this one going.
+  const count = dirtyCount;
+  for (let i = 0; i < count; i++) (dirty[i] as Flushable).flush();
+  const later = dirtyCount - count;
+  for (let i = 0; i < dirtyCount; i++) dirty[i] = i < later ? dirty[count + i] : null;
+  dirtyCount = later;
+  open = false;
+  if (later > 0) begin();
+}
+
+export function flushThisTurn(item: Flushable): void {
+  if (!open) begin();
+  dirty[dirtyCount++] = item;
+}
+
+/** When this turn began, in microseconds that wrap at 32 bits. Reading the real clock costs as much as a parse. */
+export function turnMicros(): number {
+  if (!open) begin();
+  return micros;
+}
