@@ -21,6 +21,8 @@ export class Invocation {
   /** As they were when the command arrived: the client may have moved on by the time of its reply. */
   readonly protocol: Protocol;
   readonly names: DatabaseNames;
+  /** For the query cache: the stored names that it may have written, where those are not just its own keys. */
+  written: string[] | "everything" | null = null;
   #keys: Key[] | null = null;
 
   constructor(
