@@ -96,8 +96,8 @@ class RunningProxy extends Program {
   port;
   #login;
 
-  constructor(parameters, { login, ...options }) {
-    super([...SLOTLESS, ...flags(parameters)], options);
+  constructor(parameters, { login, command = SLOTLESS, ...options }) {
+    super([...command, ...flags(parameters)], options);
     this.port = parameters.port;
     this.#login = login;
   }
@@ -140,7 +140,7 @@ class RunningProxy extends Program {
 
 /**
  * Starts the proxy without waiting for it. The backend is a URL, a list of them, or anything with a `url`.
- * The options are `env`, `cwd`, and `login`: the defaults for connect(), call() and metric().
+ * The options are `env`, `cwd`, `command`, and `login`: the defaults for connect(), call() and metric().
  */
 export async function spawnProxy(backend, parameters = {}, options = {}) {
   return new RunningProxy(
