@@ -13,10 +13,11 @@ import {
   type StoredKey,
   scanServer,
 } from "../keyspace/record-survey.ts";
-import { Copier, dropDrafts, type Outcome, type Transfer } from "./transfer/copier.ts";
+import { Copier, type Outcome, type Transfer } from "./transfer/copier.ts";
 import { keysText, withProgress } from "./transfer/progress.ts";
-import { BackendKey, GONE, NO_EXPIRY } from "./transfer/remote-key.ts";
+import { GONE, NO_EXPIRY } from "./transfer/remote-key.ts";
 import { clockOffset, infoField, Source } from "./transfer/source.ts";
+import { Target } from "./transfer/target.ts";
 import { EXPIRY_TOLERANCE_MS } from "./transfer/values.ts";
 
 export async function importFrom(settings: Settings, url: string, { replace }: { replace: boolean }): Promise<void> {
@@ -27,9 +28,10 @@ export async function importFrom(settings: Settings, url: string, { replace }: {
   await source.connect(await clockOffset(control.connection(primary)));
   await refuseCopyOntoItself(source, control);
   const keeper = cleanup.adopt(await RecordKeeper.open(control, settings, { wait: false }), (opened) => opened.close());
+  const target = cleanup.adopt(new Target(control, settings), (opened) => opened.close());
+  await target.dropDrafts();
 
-  const job = new Import(source, control, keeper);
-  await dropDrafts(control);
+  const job = new Import(source, target, keeper);
   const { copied, replaced, present, gone } = await job.copy(new Copier(replace));
   console.log(
     `Copied ${keysText(copied + replaced)} (${replaced} replaced); ${present} already there; ${gone} expired or deleted meanwhile.`,
@@ -50,13 +52,13 @@ async function refuseCopyOntoItself(source: Source, control: Control): Promise<v
 
 class Import {
   readonly #source: Source;
-  readonly #control: Control;
+  readonly #target: Target;
   readonly #keeper: RecordKeeper;
   readonly #mapping: Mapping;
 
-  constructor(source: Source, control: Control, keeper: RecordKeeper) {
+  constructor(source: Source, target: Target, keeper: RecordKeeper) {
     this.#source = source;
-    this.#control = control;
+    this.#target = target;
     this.#keeper = keeper;
     this.#mapping = new Mapping(keeper.layout);
   }
@@ -120,7 +122,7 @@ class Import {
     const owner = ownerOf(found);
     if (owner === null) return null;
     this.#requireDatabase(owner.database);
-    return { owner, from: this.#source.key(found), to: new BackendKey(this.#control, placeOf(this.#mapping, owner)) };
+    return { owner, from: this.#source.key(found), to: this.#target.key(placeOf(this.#mapping, owner)) };
   }
 
   #requireDatabase(database: number): void {

@@ -26,9 +26,9 @@ import {
   survey,
   suspectNames,
 } from "../keyspace/record-survey.ts";
-import { Copier, dropDrafts, findConflicts, type Transfer } from "./transfer/copier.ts";
+import { Copier, findConflicts, type Transfer } from "./transfer/copier.ts";
 import { keysText, withProgress } from "./transfer/progress.ts";
-import { BackendKey } from "./transfer/remote-key.ts";
+import { type BackendKey, Target } from "./transfer/target.ts";
 
 interface Move extends Transfer {
   from: BackendKey;
@@ -52,8 +52,9 @@ export async function migrate(settings: Settings, options: { dryRun: boolean; re
   using cleanup = new DisposableStack();
   const control = cleanup.adopt(await Control.connect(settings, { wait: false }), (opened) => opened.close());
   const record = await readRecord(control);
-  const { layout, databasesInUse } = await chooseTarget(control, settings);
-  const migration = new Migration(control, layout, databasesInUse);
+  const { layout, databasesInUse } = await chooseLayout(control, settings);
+  const target = cleanup.adopt(new Target(control, settings), (opened) => opened.close());
+  const migration = new Migration(target, layout, databasesInUse);
 
   const plan = await migration.plan();
   report(plan, record, layout, options.replace);
@@ -73,7 +74,7 @@ export async function migrate(settings: Settings, options: { dryRun: boolean; re
 }
 
 /** The backend's own databases where every key fits in them, and otherwise prefixes. */
-async function chooseTarget(control: Control, settings: Settings): Promise<Omit<StoredRecord, "hold">> {
+async function chooseLayout(control: Control, settings: Settings): Promise<Omit<StoredRecord, "hold">> {
   const { prefixedDatabases } = await survey(control, []);
   const used = sortedNumbers(prefixedDatabases, await filledDatabases(control));
   const highest = used.at(-1) ?? 0;
@@ -109,12 +110,14 @@ function conflictError({ owner, from, to }: Move, count: number): Error {
 }
 
 class Migration {
+  readonly #target: Target;
   readonly #control: Control;
   readonly #mapping: Mapping;
   #record: StoredRecord;
 
-  constructor(control: Control, layout: Layout, databasesInUse: number[]) {
-    this.#control = control;
+  constructor(target: Target, layout: Layout, databasesInUse: number[]) {
+    this.#target = target;
+    this.#control = target.control;
     this.#mapping = new Mapping(layout);
     this.#record = { layout, databasesInUse, hold: null };
   }
@@ -154,7 +157,7 @@ class Migration {
       hold: { until: "migrated", ...joinRanges(moving, current?.hold, current && displaced(current.layout, layout)) },
     }));
     await sleep(NOTICE_MS);
-    await dropDrafts(this.#control);
+    await this.#target.dropDrafts();
   }
 
   /** Ends with a pass that finds nothing left to move. */
@@ -162,7 +165,7 @@ class Migration {
     let moved = 0;
     for (let pass = 0; pass < MAX_PASSES; pass++) {
       let found = 0;
-      await this.#eachPage(async (moves) => {
+      const complete = await this.#eachPage(async (moves) => {
         found += moves.length;
         const outcomes = await copier.copy(moves);
         // A migration that took over may be moving these very keys back, and deletes their new names.
@@ -173,9 +176,11 @@ class Migration {
         advance(done.length);
         if (outcomes.includes("conflict")) throw conflictError(moves[outcomes.indexOf("conflict")], 1);
       });
-      if (found === 0) return moved;
+      if (complete && found === 0) return moved;
     }
-    throw new Error("keys keep appearing under their old names: stop whatever writes them, and run this again");
+    throw new Error(
+      "keys keep appearing under their old names: stop whatever writes them, let any resharding end, and run this again",
+    );
   }
 
   async finish(): Promise<void> {
@@ -191,11 +196,11 @@ class Migration {
     throw new Error("another process changed the record of the key mapping: let it finish, and run this again");
   }
 
-  async #eachPage(visit: (moves: Move[]) => Promise<void>): Promise<void> {
-    const control = this.#control;
+  /** Gives false when it may have missed keys. */
+  #eachPage(visit: (moves: Move[]) => Promise<void>): Promise<boolean> {
     const mapping = this.#mapping;
-    await scanBackend(
-      control,
+    return scanBackend(
+      this.#control,
       (database) => suspectNames(database, [mapping.layout]),
       async (page) => {
         const moves = page.flatMap((found): Move[] => {
@@ -203,12 +208,9 @@ class Migration {
           if (owner === null || !isHidden(mapping, found, owner)) return [];
           if (owner.database >= mapping.layout.databases)
             throw tooFewDatabases(owner.database, mapping.layout.databases);
-          return [
-            { owner, from: new BackendKey(control, found), to: new BackendKey(control, placeOf(mapping, owner)) },
-          ];
+          return [{ owner, from: this.#target.key(found), to: this.#target.key(placeOf(mapping, owner)) }];
         });
         if (moves.length > 0) await visit(moves);
-        return false;
       },
     );
   }

@@ -107,31 +107,40 @@ async function startWithoutRecord(control: Control, layouts: Layout[], options: 
   return { record: { layout: layouts[0], databasesInUse: [], hold: null }, lateCheck };
 }
 
-/** Writes `next` over `expected`, keeping the databases that running proxies noted meanwhile. */
-function replace(control: Control, expected: StoredRecord | null, next: StoredRecord): Promise<StoredRecord | null> {
-  return updateRecord(control, (current) => {
-    // Proxies that start together with the same settings do not stand in each other's way.
-    const known = [expected, next].some(
-      (record) => record && current && sameLayout(current.layout, record.layout) && current.hold?.until !== "migrated",
-    );
-    if (current !== null && !known) throw new Error("another process changed the record of the key mapping");
+/** Writes `next`, keeping the databases noted meanwhile. False when the record has become none of `expected`. */
+async function replace(control: Control, expected: StoredRecord[], next: StoredRecord): Promise<boolean> {
+  let replaced = false;
+  await updateRecord(control, (current) => {
+    replaced =
+      current === null ||
+      expected.some(({ layout, hold }) => sameLayout(current.layout, layout) && current.hold?.until === hold?.until);
+    if (!replaced) return current;
     if (isTransparent(next.layout) && next.hold === null) return null;
     const noted = next.layout.native && next.hold === null ? [] : (current?.databasesInUse ?? []);
     return { ...next, databasesInUse: sortedNumbers(next.databasesInUse, noted) };
   });
+  return replaced;
+}
+
+/** Proxies that start together with the same settings do not stand in each other's way, so `next` may be there. */
+async function settle(control: Control, expected: StoredRecord[], next: StoredRecord): Promise<void> {
+  if (await replace(control, [...expected, next], next)) return;
+  // Without this, two starts with different settings could undo each other's change for ever.
+  await sleep(Math.random() * 2 * NOTICE_MS);
+  throw new Error("another process changed the record of the key mapping");
 }
 
 /** Running proxies write under the old layout until they notice, so the keys are checked again once they have. */
 async function changeLayout(control: Control, old: StoredRecord, next: StoredRecord, signal?: AbortSignal) {
   const range = joinRanges(displaced(old.layout, next.layout), old.hold);
   const held: StoredRecord = { ...next, hold: { until: "started", ...range } };
-  await replace(control, old, held);
+  await settle(control, [old], held);
   try {
     await sleep(NOTICE_MS, undefined, { signal });
-    await replace(control, held, await chooseByKeys(control, [next.layout], old, signal));
+    await settle(control, [held], await chooseByKeys(control, [next.layout], old, signal));
   } catch (error) {
     // The first failure is the one to report. A hold that stays behind is lifted by the next start.
-    await replace(control, held, old).catch(() => {});
+    await replace(control, [held], old).catch(() => {});
     throw error;
   }
 }
@@ -163,7 +172,7 @@ export async function decideLayout(control: Control, settings: Settings, options
 
   if (record === null) {
     const start = await startWithoutRecord(control, layouts, options);
-    if (!options.readOnly && !isTransparent(start.record.layout)) await replace(control, null, start.record);
+    if (!options.readOnly && !isTransparent(start.record.layout)) await settle(control, [], start.record);
     return start;
   }
 
@@ -172,7 +181,7 @@ export async function decideLayout(control: Control, settings: Settings, options
   const [layout] = candidates;
   if (record.hold === null && isEmptyRange(displaced(record.layout, layout))) {
     const next = { ...record, layout };
-    if (!options.readOnly) await replace(control, record, next);
+    if (!options.readOnly) await settle(control, [record], next);
     return { record: next };
   }
 

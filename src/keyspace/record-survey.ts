@@ -90,17 +90,17 @@ export function suspectNames(backendDatabase: number, layouts: Layout[]): string
 }
 
 /**
- * Shows `visit` every key that matches, on all shards at once, until it returns true.
- * Rejects if the cluster changed meanwhile, since a key that moved between shards may have been missed.
+ * Shows `visit` every key that matches, on all shards at once.
+ * Gives false if the cluster changed meanwhile, since a key that moved between shards may have been missed.
  */
 export async function scanBackend(
   control: Control,
   patternFor: (backendDatabase: number) => string,
-  visit: (page: StoredKey[]) => Promise<boolean> | boolean,
-): Promise<void> {
+  visit: (page: StoredKey[]) => Promise<void> | void,
+): Promise<boolean> {
   const { version, shards } = await control.refresh();
   const databases = [0, ...(await filledDatabases(control))];
-  let stopped = false;
+  let failed = false;
   const scans = shards.map(async ({ primary }) => {
     try {
       for (const backendDatabase of databases) {
@@ -108,23 +108,19 @@ export async function scanBackend(
           control.connection(primary, backendDatabase),
           patternFor(backendDatabase),
         )) {
-          if (stopped || (await visit(names.map((stored) => ({ backendDatabase, stored }))))) {
-            stopped = true;
-            return;
-          }
+          if (failed) return;
+          await visit(names.map((stored) => ({ backendDatabase, stored })));
         }
       }
     } catch (error) {
-      stopped = true;
+      failed = true;
       throw error;
     }
   });
   // No visit is still running when the caller hears of a failure.
   await Promise.allSettled(scans);
   await Promise.all(scans);
-  if (!stopped && (await control.refresh()).version !== version) {
-    throw new Error("the backend's shards changed while its keys were being scanned");
-  }
+  return (await control.refresh()).version === version;
 }
 
 export interface Survey {
@@ -138,7 +134,7 @@ export interface Survey {
 export async function survey(control: Control, mappings: Mapping[], signal?: AbortSignal): Promise<Survey> {
   const result: Survey = { prefixedDatabases: new Set(), highestDatabase: 0, hidden: mappings.map(() => null) };
   const layouts = mappings.map((mapping) => mapping.layout);
-  await scanBackend(
+  const complete = await scanBackend(
     control,
     (database) => suspectNames(database, layouts),
     (page) => {
@@ -155,8 +151,8 @@ export async function survey(control: Control, mappings: Mapping[], signal?: Abo
           result.hidden[i] = hidden;
         });
       }
-      return false;
     },
   );
+  if (!complete) throw new Error("the backend's shards changed while its keys were being scanned");
   return result;
 }

@@ -1,7 +1,7 @@
-import type { Control } from "../../backend/control/control.ts";
 import { isDenied } from "../../keyspace/record-store.ts";
-import { type ClientKey, describeKey, scanBackend } from "../../keyspace/record-survey.ts";
-import { BackendKey, DRAFT_NAME, DRAFT_PATTERN, GONE, NO_EXPIRY, type RemoteKey, repliesWith } from "./remote-key.ts";
+import { type ClientKey, describeKey } from "../../keyspace/record-survey.ts";
+import { GONE, NO_EXPIRY, type RemoteKey, repliesWith } from "./remote-key.ts";
+import type { BackendKey } from "./target.ts";
 import { PIECE_BYTES, pieceLength, sameExpiry, sameValue, typeOf, valueTypes } from "./values.ts";
 
 export interface Transfer {
@@ -66,19 +66,6 @@ export async function findConflicts<T extends Transfer>(transfers: T[]): Promise
   const taken = transfers.filter((_, i) => exists[i] === 1);
   const outcomes = await inBatches(taken, compare);
   return taken.filter((_, i) => outcomes[i] === "conflict");
-}
-
-/** Removes what a killed run left half built. */
-export async function dropDrafts(control: Control): Promise<void> {
-  await scanBackend(
-    control,
-    () => DRAFT_PATTERN,
-    async (page) => {
-      const drafts = page.filter(({ stored }) => DRAFT_NAME.test(stored));
-      await Promise.all(drafts.map((draft) => new BackendKey(control, draft).call("UNLINK")));
-      return false;
-    },
-  );
 }
 
 /** Copies keys with their expiries. A target appears whole or not at all, and the source is only read. */

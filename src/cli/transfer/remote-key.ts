@@ -1,9 +1,4 @@
-import type { Control } from "../../backend/control/control.ts";
-import { slotOf } from "../../backend/slot.ts";
-import type { StoredKey } from "../../keyspace/record-survey.ts";
-import { reservedKey } from "../../keyspace/stored-names.ts";
-
-export type Argument = string | Buffer | number;
+import type { Argument } from "../../resp/frame.ts";
 
 /** As PEXPIRETIME and HPEXPIRETIME answer. */
 export const NO_EXPIRY = -1;
@@ -36,41 +31,4 @@ export async function askFieldExpiries(
     server.lacksFieldExpiry = true;
   }
   return fields.map(() => NO_EXPIRY);
-}
-
-/** Matches every draft's name, and no name that a client can store. */
-export const DRAFT_PATTERN = "__slotless:x{*}draft:*";
-export const DRAFT_NAME = /^__slotless:x\{[0-9a-z]+\}draft:/;
-
-export class BackendKey implements RemoteKey {
-  readonly #control: Control;
-  readonly #slot: number;
-
-  constructor(
-    control: Control,
-    readonly place: StoredKey,
-  ) {
-    this.#control = control;
-    this.#slot = control.facts.cluster ? slotOf(place.stored) : 0;
-  }
-
-  call<Reply>(command: string, args: Argument[] = []): Promise<Reply> {
-    const { backendDatabase, stored } = this.place;
-    return this.#control.call(this.#slot, backendDatabase, [...command.split(" "), stored, ...args]) as Promise<Reply>;
-  }
-
-  expiry(): Promise<number> {
-    return this.call("PEXPIRETIME");
-  }
-
-  fieldExpiries(fields: Buffer[]): Promise<number[]> {
-    // A cluster in the middle of an upgrade has nodes of both kinds, so the answer is not kept.
-    return askFieldExpiries(this, { lacksFieldExpiry: false }, fields);
-  }
-
-  /** A new reserved key in the same slot, where a value can be built unseen and then renamed to this one. */
-  draft(): BackendKey {
-    const stored = reservedKey(this.#slot, `draft:${crypto.randomUUID()}`);
-    return new BackendKey(this.#control, { backendDatabase: this.place.backendDatabase, stored });
-  }
 }

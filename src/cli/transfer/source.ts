@@ -1,5 +1,5 @@
 import type { Redis } from "ioredis";
-import { type Access, type Address, Connection } from "../../backend/control/connection.ts";
+import { type Address, Connection } from "../../backend/control/connection.ts";
 import { addressOf } from "../../backend/topology.ts";
 import { parseBackends } from "../../config/backend-url.ts";
 import { ConfigError } from "../../config/config-error.ts";
@@ -7,7 +7,9 @@ import type { Settings } from "../../config/parameters.ts";
 import { readText } from "../../config/read-text.ts";
 import { isDenied } from "../../keyspace/record-store.ts";
 import type { StoredKey } from "../../keyspace/record-survey.ts";
-import { type Argument, askFieldExpiries, type RemoteKey } from "./remote-key.ts";
+import type { Argument } from "../../resp/frame.ts";
+import { type Login, Pipe } from "./pipe.ts";
+import { askFieldExpiries, type RemoteKey } from "./remote-key.ts";
 
 const SILENCE_MS = 60_000;
 
@@ -43,8 +45,9 @@ export class Source {
   readonly address: string;
   lacksFieldExpiry = false;
   readonly #seed: Address;
-  readonly #access: Access;
+  readonly #login: Login;
   readonly #connections = new Map<number, Connection>();
+  readonly #pipes = new Map<number, Pipe>();
   #hasExpiryTimes = false;
   /** What to add to a time on this machine's clock, and on the source's, to get the backend's. */
   #localShift = 0;
@@ -55,7 +58,7 @@ export class Source {
     const caFile = settings.backend_tls_ca_file;
     const ca = caFile === "" ? undefined : readText(caFile, "backend_tls_ca_file");
     [this.#seed] = seeds;
-    this.#access = {
+    this.#login = {
       username,
       password,
       tls: tls ? { ca, rejectUnauthorized: settings.backend_tls_verify } : undefined,
@@ -68,7 +71,7 @@ export class Source {
   }
 
   database(index: number): Connection {
-    const connection = this.#connections.get(index) ?? new Connection(this.#seed, this.#access, SILENCE_MS, index);
+    const connection = this.#connections.get(index) ?? new Connection(this.#seed, this.#login, SILENCE_MS, index);
     this.#connections.set(index, connection);
     return connection;
   }
@@ -102,14 +105,12 @@ export class Source {
   }
 
   key({ backendDatabase, stored }: StoredKey): RemoteKey {
-    const server = this.database(backendDatabase);
-    const name = Buffer.from(stored, "latin1");
+    const pipe = this.#pipes.get(backendDatabase) ?? new Pipe(this.#seed, this.#login, backendDatabase);
+    this.#pipes.set(backendDatabase, pipe);
     const shifted = (time: number, shift: number): number => (time < 0 ? time : time + shift);
     const key: RemoteKey = {
-      call: <Reply>(command: string, args: Argument[] = []) => {
-        const [first, ...rest] = command.split(" ");
-        return server.callBuffer(first, [...rest, name, ...args]) as Promise<Reply>;
-      },
+      call: <Reply>(command: string, args: Argument[] = []) =>
+        pipe.call([...command.split(" "), stored, ...args]) as Promise<Reply>,
       expiry: async () =>
         this.#hasExpiryTimes
           ? shifted(await key.call("PEXPIRETIME"), this.#sourceShift)
@@ -122,5 +123,6 @@ export class Source {
 
   close(): void {
     for (const connection of this.#connections.values()) connection.retire();
+    for (const pipe of this.#pipes.values()) pipe.close();
   }
 }
