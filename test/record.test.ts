@@ -192,7 +192,8 @@ describe.concurrent("running proxies", () => {
     await until(async () => (await answer(proxy, "GET k")) === "null");
   });
 
-  test("win against a starting proxy, when they wrote a key before they noticed its pin", async () => {
+  // On its own, since it has about a second to see the hold.
+  test.serial("win against a starting proxy, when they wrote a key before they noticed its pin", async () => {
     await using cluster = await startCluster();
     await using old = await startProxy(cluster);
     await using starting = await spawnProxy(cluster, { pin: "bull:" });
