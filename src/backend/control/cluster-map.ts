@@ -23,6 +23,7 @@ export interface Member {
 export class ClusterMap {
   readonly members = new Map<string, Member>();
   #owners: (Member | undefined)[] = [];
+  #assignedFrom: unknown;
 
   merge(allViews: ClusterView[]): void {
     const views = this.#ofOneCluster(allViews);
@@ -35,7 +36,10 @@ export class ClusterMap {
     for (const [id, member] of this.members) {
       update(member, byReporter.get(id), linesAbout(id, informed), linesAbout(id, current));
     }
-    this.#assignSlots(byReporter);
+    // Walking the slots is most of the cost of an idle proxy, so it is skipped while the claims stay the same.
+    const claims = [...this.members.values()].map(({ line }) => [line.id, line.primaryId, line.epoch, line.slots]);
+    if (Bun.deepEquals(claims, this.#assignedFrom)) return;
+    this.#assignedFrom = this.#assignSlots(byReporter) ? claims : undefined;
   }
 
   #ofOneCluster(views: ClusterView[]): ClusterView[] {
@@ -45,6 +49,7 @@ export class ClusterMap {
     // Only strangers have slots: this is the first look, or the cluster was built anew at the same addresses.
     this.members.clear();
     this.#owners = [];
+    this.#assignedFrom = undefined;
     return views.filter((view) => sharesNode(view, founder.lines));
   }
 
@@ -80,7 +85,9 @@ export class ClusterMap {
     });
   }
 
-  #assignSlots(byReporter: Map<string, ClusterView>): void {
+  /** Returns whether the claims alone decided every slot. */
+  #assignSlots(byReporter: Map<string, ClusterView>): boolean {
+    let decided = true;
     const owners = new Array<Member | undefined>(SLOT_COUNT).fill(undefined);
     const claimants = [...this.members.values()].filter(({ line }) => line.primaryId === undefined);
     // The strongest claim is written last. At equal epochs, a node that already has slots keeps them.
@@ -94,6 +101,7 @@ export class ClusterMap {
       if (former !== undefined && (owners[slot]?.line.epoch ?? -1) < former.line.epoch) {
         // Views are not taken at one instant, so the heir's claim may be missing. The former owner knows the heir.
         owners[slot] = this.#ownerIn(byReporter.get(former.line.id), slot) ?? owners[slot];
+        decided = false;
       }
       const ranges = owners[slot]?.slots;
       const latest = ranges?.at(-1);
@@ -101,6 +109,7 @@ export class ClusterMap {
       else ranges?.push([slot, slot]);
     }
     this.#owners = owners;
+    return decided;
   }
 
   #ownerIn(view: ClusterView | undefined, slot: number): Member | undefined {
