@@ -4,7 +4,7 @@ import { expectBytes, keyName, smallValues } from "../dataset.ts";
 import { mixedLoad, uniform } from "../loads.ts";
 import { cpuSeconds } from "../processes.ts";
 import type { Finding } from "../results.ts";
-import type { Endpoint, Row } from "../stage.ts";
+import type { Endpoint, Row, Stage } from "../stage.ts";
 import { median, milliseconds } from "../statistics.ts";
 
 const MEBIBYTE = 1024 * 1024;
@@ -79,6 +79,13 @@ async function timeJob(proxy: Endpoint, { label, request, replyBytes, size, unit
   ];
 }
 
+/** A cold start would make the smallest size look dear, and so hide a cost that grows. */
+async function warmUp({ settings }: Stage, proxy: Endpoint, requests: Buffer[]): Promise<void> {
+  using connection = await Connection.open(proxy.port);
+  const deadline = performance.now() + settings.warmUp * 1000;
+  while (performance.now() < deadline) for (const request of requests) await connection.send(request, 1);
+}
+
 /** Puts each series together, from its smallest size to its largest. */
 function inSeries(findings: Finding[]): Finding[] {
   return [...Map.groupBy(findings, ({ what }) => what.split(" of ")[0]).values()].flat();
@@ -89,6 +96,7 @@ const valueSize: Row = {
   title: "One request, by value size",
   async run(stage) {
     const proxy = await stage.slotless("proxy");
+    await warmUp(stage, proxy, [encode(["SET", "large", Buffer.alloc(MEBIBYTE, "x")]), encode(["GET", "large"])]);
     const findings: Finding[] = [];
     for (const bytes of [1, 8, 64, 512].map((size) => stage.shrunk(size * MEBIBYTE))) {
       const per = { size: bytes / MEBIBYTE, unit: "ms/MiB" };
@@ -109,12 +117,13 @@ const mgetSize: Row = {
     const proxy = await stage.slotless("proxy");
     const dataset = smallValues(stage.settings.shrink);
     await stage.preload(proxy, dataset);
+    const keysOf = (length: number) => Array.from({ length }, (_, index) => keyName(dataset, index % dataset.keys));
+    await warmUp(stage, proxy, [encode(["MGET", ...keysOf(1000)])]);
     const findings: Finding[] = [];
     for (const length of [1000, 10_000, 100_000, 1_000_000].map(stage.shrunk)) {
-      const keys = Array.from({ length }, (_, index) => keyName(dataset, index % dataset.keys));
       const job = {
         label: `MGET of ${length.toLocaleString("en-US")}`,
-        request: encode(["MGET", ...keys]),
+        request: encode(["MGET", ...keysOf(length)]),
         replyBytes: length * dataset.valueBytes,
         size: length / 1000,
         unit: "µs/key",
