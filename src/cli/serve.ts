@@ -2,6 +2,8 @@
 import { readFileSync } from "node:fs";
 import { Control } from "../backend/control/control.ts";
 import { addressOf } from "../backend/topology.ts";
+import { serveRanking } from "../cache/hot-ranking.ts";
+import { allocateCacheMemory } from "../cache/query-cache.ts";
 import { type CommandSpec, parseCommandSpec } from "../commands/command-spec.ts";
 import { changeSettings, settingsChanged } from "../config/changes.ts";
 import type { Settings } from "../config/parameters.ts";
@@ -66,6 +68,7 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
     commands,
     admission,
     counters: allocateCounters(settings.workers),
+    cacheMemory: allocateCacheMemory(),
     listenerTls: listenerTls(settings),
     backendTls: backendTls(settings),
   };
@@ -73,6 +76,7 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
     const { facts, topology, probeRound } = control;
     return { ...fixed, settings, facts, topology, probeRound, layout: keeper.layout, record: keeper.state };
   });
+  serveRanking(settings);
   refreshTopology.serve(() => control.refresh());
   noteDatabase.serve((database) => keeper.note(database));
   refreshRecord.serve(() => keeper.refresh());

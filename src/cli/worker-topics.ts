@@ -1,5 +1,6 @@
 // What the main thread and a worker say to each other about the worker's life.
 import type { Topology } from "../backend/topology.ts";
+import type { CacheMemory } from "../cache/query-cache.ts";
 import type { Admission } from "../client/listener.ts";
 import type { CommandSpec } from "../commands/command-spec.ts";
 import type { ServerFacts } from "../commands/proxy-context.ts";
@@ -20,6 +21,7 @@ export interface WorkerStart {
   listenerTls: TlsOptions | undefined;
   backendTls: TlsOptions | undefined;
   counters: SharedArrayBuffer;
+  cacheMemory: CacheMemory;
   probeRound: Int32Array;
   admission: Admission;
 }

@@ -2,6 +2,8 @@
 import { Backend } from "../backend/backend.ts";
 import { KeyWatch } from "../backend/key-watch.ts";
 import { Leases } from "../backend/leases.ts";
+import { HotKeys } from "../cache/hot-keys.ts";
+import { QueryCache } from "../cache/query-cache.ts";
 import { clientsOf, enforceLimits } from "../client/limits.ts";
 import { Listener } from "../client/listener.ts";
 import { Accounts } from "../commands/accounts.ts";
@@ -32,6 +34,8 @@ function buildContext(start: WorkerStart, workerIndex: number): ProxyContext {
   counters.resetGauges();
   const links = { cluster: facts.cluster, username, password, tls: start.backendTls, settings, counters };
   const backend = new Backend(links, start.probeRound, start.topology, () => refreshTopology.askMain());
+  const keyWatch = new KeyWatch(backend);
+  const mapping = new Mapping(layout);
   return {
     workerIndex,
     startedAt,
@@ -40,8 +44,10 @@ function buildContext(start: WorkerStart, workerIndex: number): ProxyContext {
     counters,
     backend,
     leases: new Leases(backend),
-    keyWatch: new KeyWatch(backend),
-    mapping: new Mapping(layout),
+    keyWatch,
+    mapping,
+    cache: new QueryCache(start.cacheMemory, settings, keyWatch, counters),
+    hotKeys: new HotKeys(settings, mapping),
     record: new RecordView(layout, start.record),
     catalog: new Catalog(start.commands, policies),
     accounts: new Accounts(settings),
@@ -75,6 +81,7 @@ export async function runWorker(index: number): Promise<void> {
   settingsChanged.serve((changes) => {
     Object.assign(settings, changes);
     log.level = settings.log_level;
+    if (Object.keys(changes).some((name) => name.startsWith("query_cache_"))) proxy.cache.reset();
     if (changes.accounts !== undefined) reloadAccounts(proxy);
   });
   drain.serve(async () => {

@@ -1,11 +1,11 @@
 // Whether a command may run at all, and under which policy.
 import { notRun } from "../backend/failures.ts";
+import { noPermission } from "../commands/accounts.ts";
 import type { Command } from "../commands/command.ts";
 import { perform } from "../commands/execute.ts";
 import type { Invocation } from "../commands/invocation.ts";
 import { isWord } from "../commands/key-positions.ts";
 import { alone, type Policy } from "../commands/policy.ts";
-import { isAtLeast } from "../commands/proxy-context.ts";
 import type { Session } from "../commands/session.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -20,11 +20,7 @@ export function looksLikeHttp(args: string[]): boolean {
 /** Why the command must not run, or null. */
 export function vet(invocation: Invocation): Reply | null {
   const { session, command, proxy, database } = invocation;
-  if (command.access > session.access) {
-    if (session.login === null) return NO_AUTH;
-    const who = isAtLeast(proxy.facts, "7.2.0") ? `User ${session.login.name}` : "this user";
-    return error(`NOPERM ${who} has no permissions to run the '${command.name}' command`);
-  }
+  if (command.access > session.access) return session.login === null ? NO_AUTH : noPermission(session, command.name);
   if (proxy.record.state.conflict === null || invocation.keys.length === 0) return null;
   const conflict = proxy.record.conflictOver(
     database,

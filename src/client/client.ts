@@ -13,7 +13,9 @@ import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ANONYMOUS_LIMITS, ProtocolError, type RequestLimits, RequestReader } from "../resp/request-reader.ts";
 import { turnMicros } from "../resp/turn.ts";
-import { dispatch, type RequestQueue } from "./dispatch.ts";
+import { noteForwardedWrite } from "./cached-read.ts";
+import { dispatch } from "./dispatch.ts";
+import type { RequestQueue } from "./request-queue.ts";
 
 const MINUS = 0x2d;
 const MB = 1024 * 1024;
@@ -189,13 +191,16 @@ export class Client implements Connection, RequestQueue {
     this.#inFlightBytes += request.end - request.start;
     request.startedAt = turnMicros();
     if (request.commandId !== NOT_A_COMMAND) this.session.lastCommandId = request.commandId;
-    if ((request.flags & WRITES) !== 0) this.session.pendingWrites++;
+    if ((request.flags & WRITES) !== 0) this.session.onWriteStarted(request.slot);
     if ((request.flags & BARRIER) !== 0) this.#stall = Stall.untilEmpty;
   }
 
   answer(request: Request, given: Reply): void {
     const reply = given.bytes[given.start] === MINUS ? this.#noteError(given) : given;
-    if ((request.flags & WRITES) !== 0) this.session.onWriteAnswered(request.slot);
+    if ((request.flags & WRITES) !== 0) {
+      this.session.onWriteAnswered(request.slot);
+      noteForwardedWrite(request);
+    }
     if (request.commandId !== NOT_A_COMMAND) {
       this.#counters.countAnswer(request.commandId, (turnMicros() - request.startedAt) >>> 0);
     }

@@ -7,19 +7,12 @@ import { Invocation } from "../commands/invocation.ts";
 import { Gather } from "../commands/mget.ts";
 import type { Plan } from "../commands/policy.ts";
 import { BARRIER, Request, SILENT, WRITES } from "../commands/request.ts";
-import type { Session } from "../commands/session.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
 import { looksLikeHttp, policyOf, reject, vet } from "./admission.ts";
-
-export interface RequestQueue {
-  readonly session: Session;
-  readonly idle: boolean;
-  enqueue(request: Request): void;
-  /** Dispatches nothing until the promise settles. */
-  waitFor(preparation: Promise<void>): void;
-}
+import { countRead, noteWrite, readThroughCache } from "./cached-read.ts";
+import type { RequestQueue } from "./request-queue.ts";
 
 export function dispatch(queue: RequestQueue, frame: Frame): boolean {
   const { session } = queue;
@@ -52,6 +45,18 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
   const slot = session.names.slotOfBytes(prefix, bytes, keyStart, keyEnd);
   const flags = command.writes ? WRITES : command.callFlags;
   if (!session.admits(slot, flags)) return false;
+  if (!command.writes) {
+    const { settings, hotKeys } = session.proxy;
+    if (
+      settings.query_cache_enabled &&
+      command.cacheable &&
+      (settings.query_cache_mode === 1 || hotKeys.slots[slot] === 1)
+    ) {
+      const outcome = readThroughCache(queue, command, frame, 1, slot);
+      if (outcome !== null) return outcome;
+    }
+    countRead(session, frame, 1);
+  }
   const request = new Request(session, command.id, slot, flags, bytes, frame.start, frame.end);
   request.keyStart = keyStart;
   request.keyEnd = keyEnd;
@@ -63,9 +68,14 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
 
 function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
   const { session } = queue;
+  const outcome = session.proxy.settings.query_cache_enabled
+    ? readThroughCache(queue, command, frame, frame.count - 1, NO_SLOT)
+    : null;
+  if (outcome !== null) return outcome;
   const mget = new Gather(session, frame);
   const { reads } = mget;
   for (let i = 0; i < reads.length; i++) if (!session.admits(reads[i].slot, reads[i].flags)) return false;
+  countRead(session, frame, frame.count - 1);
   const request = new Request(session, command.id, NO_SLOT, 0, frame.bytes, frame.start, frame.end);
   queue.enqueue(request);
   mget.send(request);
@@ -128,7 +138,10 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
   if (plan) {
     if (!plan.parts.every(({ slot, flags }) => session.admits(slot, flags))) return false;
     const request = begin(queue, frame, command.id, writes, plan.parts.length === 1 ? plan.parts[0].slot : NO_SLOT);
-    sendPlan(invocation, plan, (reply) => request.onReply(reply));
+    sendPlan(invocation, plan, (reply) => {
+      noteWrite(invocation);
+      request.onReply(reply);
+    });
     return true;
   }
   if (!queue.idle) return false;
@@ -137,6 +150,7 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
     // CLIENT REPLY ON and RESET are heard although replies were off when they began.
     if (session.replyMode === "on" && (command.name === "client|reply" || command.name === "reset"))
       request.flags &= ~SILENT;
+    noteWrite(invocation);
     request.onReply(reply);
   });
   return true;

@@ -1,6 +1,10 @@
 import { parseBackends } from "../config/backend-url.ts";
 import type { Role, Settings } from "../config/parameters.ts";
+import { error } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
 import { Access } from "./policy.ts";
+import { isAtLeast } from "./proxy-context.ts";
+import type { Session } from "./session.ts";
 
 export interface Login {
   /** latin1, as clients send it. */
@@ -56,4 +60,9 @@ export class Accounts {
     const matches = crypto.timingSafeEqual(sha256(Buffer.from(password, "latin1")), login?.digest ?? NO_DIGEST);
     return login !== undefined && (matches || login.digest === null) ? login : null;
   }
+}
+
+export function noPermission({ proxy, login }: Session, commandName: string): Reply {
+  const who = isAtLeast(proxy.facts, "7.2.0") ? `User ${login?.name}` : "this user";
+  return error(`NOPERM ${who} has no permissions to run the '${commandName}' command`);
 }

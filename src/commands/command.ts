@@ -2,6 +2,14 @@ import { ANY_COPY, REPEATABLE } from "../backend/call.ts";
 import type { CommandSpec } from "./command-spec.ts";
 import { Access, type Policy } from "./policy.ts";
 
+/** Reads whose reply depends on their keys' values alone. The backend's flags cannot tell: TTL is read-only too. */
+const CACHEABLE = new Set(
+  `get mget strlen getrange substr getbit bitcount bitpos bitfield_ro exists type
+  hget hmget hgetall hkeys hvals hlen hexists hstrlen lrange lindex llen lpos smembers sismember smismember scard
+  zrange zrangebyscore zrangebylex zrevrange zrevrangebyscore zrevrangebylex zscore zmscore zcard zcount zlexcount
+  zrank zrevrank geopos geodist geohash geosearch xrange xrevrange xlen`.split(/\s+/),
+);
+
 /** What is known of one command before any client sends it. It holds no state. */
 export class Command {
   readonly name: string;
@@ -11,6 +19,7 @@ export class Command {
   readonly access: Access;
   /** It may change data. */
   readonly writes: boolean;
+  readonly cacheable: boolean;
   readonly callFlags: number;
   /** With no more arguments than this, its only key is the first and it can be forwarded unread. Otherwise 0. */
   readonly directUpTo: number;
@@ -35,6 +44,7 @@ export class Command {
     this.writes = policy.writes ?? (flags.includes("write") || unsure);
     const usual = this.writes ? Access.write : Access.read;
     this.access = policy.access ?? (flags.includes("no_auth") ? Access.anonymous : usual);
+    this.cacheable = CACHEABLE.has(name);
     this.callFlags = readOnly ? REPEATABLE | ANY_COPY : 0;
   }
 

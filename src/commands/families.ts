@@ -6,6 +6,7 @@ import { moveCommands } from "./moves/family.ts";
 import { pinCommands } from "./pins.ts";
 import type { Family, Policies } from "./policy.ts";
 import { pubsubCommands } from "./pubsub/family.ts";
+import { queryCacheCommands } from "./querycache.ts";
 import { scanCommands } from "./scan/family.ts";
 import { scriptCommands } from "./scripts/family.ts";
 import { serverCommands } from "./server/family.ts";
@@ -26,6 +27,7 @@ export const families: Family[] = [
   pubsubCommands,
   trackingCommands,
   pinCommands,
+  queryCacheCommands,
 ];
 
 export const policies: Policies = Object.assign({}, ...families.map((family) => family.policies));

@@ -1,6 +1,8 @@
 import type { Backend } from "../backend/backend.ts";
 import type { KeyWatch } from "../backend/key-watch.ts";
 import type { Leases } from "../backend/leases.ts";
+import type { HotKeys } from "../cache/hot-keys.ts";
+import type { QueryCache } from "../cache/query-cache.ts";
 import type { Settings } from "../config/parameters.ts";
 import type { Mapping } from "../keyspace/mapping.ts";
 import type { RecordView } from "../keyspace/record-view.ts";
@@ -34,6 +36,8 @@ export interface ProxyContext {
   readonly keyWatch: KeyWatch;
   readonly mapping: Mapping;
   readonly record: RecordView;
+  readonly cache: QueryCache;
+  readonly hotKeys: HotKeys;
   readonly catalog: Catalog;
   readonly accounts: Accounts;
   readonly suggestions: PinSuggestions;

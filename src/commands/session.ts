@@ -54,6 +54,11 @@ export interface Blocker {
 
 const NO_FEATURES: Feature[] = [];
 
+/** Slots share the 32 bits of a mask, so a match only says "perhaps". */
+function slotBit(slot: number): number {
+  return slot === NO_SLOT ? -1 : 1 << (slot & 31);
+}
+
 /** What one client has chosen, and what its commands in flight mean for the next one. */
 export class Session {
   database = 0;
@@ -79,6 +84,7 @@ export class Session {
   plain = true;
   /** Commands that may change data and are not answered yet. */
   pendingWrites = 0;
+  #writingSlots = 0;
   #replyMode: "on" | "off" | "skip" = "on";
 
   /** Until the queue next empties: a read went to a replica or the cache, and slots with a multi-key call. */
@@ -203,10 +209,20 @@ export class Session {
     return shard.canRead(node, Math.max(this.#writeRound, this.#writeRounds?.[shard.index] ?? -1));
   }
 
+  /** Whether one of its unanswered writes may concern the slot, or any slot for NO_SLOT. */
+  mayBeWriting(slot: number): boolean {
+    return (this.#writingSlots & slotBit(slot)) !== 0;
+  }
+
+  onWriteStarted(slot: number): void {
+    this.pendingWrites++;
+    this.#writingSlots |= slotBit(slot);
+  }
+
   onWriteAnswered(slot: number): void {
     const { backend, settings } = this.proxy;
     const owner = settings.read_write_splitting && slot !== NO_SLOT ? backend.ownerOf(slot) : null;
-    this.pendingWrites--;
+    if (--this.pendingWrites === 0) this.#writingSlots = 0;
     if (owner === null) {
       this.#writeRound = backend.probeRound[0];
     } else {

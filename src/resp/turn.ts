@@ -9,10 +9,12 @@ const dirty: (Flushable | null)[] = [];
 let dirtyCount = 0;
 let open = false;
 let micros = 0;
+const clock = new Float64Array(1);
 
 function begin(): void {
   open = true;
-  micros = (performance.now() * 1000) | 0;
+  clock[0] = performance.now();
+  micros = (clock[0] * 1000) | 0;
   setImmediate(finish);
 }
 
@@ -36,4 +38,10 @@ export function flushThisTurn(item: Flushable): void {
 export function turnMicros(): number {
   if (!open) begin();
   return micros;
+}
+
+/** The same instant, as `performance.now()` gives it. */
+export function turnMillis(): number {
+  if (!open) begin();
+  return clock[0];
 }

@@ -1,0 +1,61 @@
+import type { Reply } from "../resp/reply.ts";
+import type { LruItem } from "./lru.ts";
+
+/** What the objects behind an entry and behind each of its keys cost, beyond their bytes. */
+const ENTRY_OVERHEAD = 640;
+const KEY_OVERHEAD = 320;
+
+export interface CachedKey {
+  name: string;
+  stored: string;
+  slot: number;
+}
+
+/** A request that can be cached. */
+export interface Query {
+  /** Of the database, the protocol and `request`. */
+  hash: number;
+  database: number;
+  backendDatabase: number;
+  protocol: number;
+  request: Buffer;
+  keys: CachedKey[];
+  keyHashes: number[];
+}
+
+/** A request and its reply, or the clients that wait for that reply. */
+export class Entry implements LruItem<Entry> {
+  readonly hash: number;
+  weight: number;
+  newer: Entry | null = null;
+  older: Entry | null = null;
+  reply: Reply | null = null;
+  waiters: { onReply(reply: Reply): void }[] | null = [];
+  /** A key's own TTL, and not `query_cache_expire`, decides `expiresAt`. */
+  endsWithKey = false;
+
+  constructor(
+    readonly query: Query,
+    /** The keys' write versions from before the read was sent. */
+    readonly stamp: number,
+    /** By `performance.now()`. */
+    public expiresAt: number,
+    readonly owner: { drop(entry: Entry): void },
+  ) {
+    this.hash = query.hash;
+    const keys = query.keys.reduce((sum, key) => sum + KEY_OVERHEAD + key.name.length + key.stored.length, 0);
+    this.weight = ENTRY_OVERHEAD + query.request.length + keys;
+  }
+
+  answers(database: number, protocol: number, bytes: Buffer, start: number, end: number): boolean {
+    const { query } = this;
+    const { request } = query;
+    if (query.database !== database || query.protocol !== protocol || request.length !== end - start) return false;
+    for (let i = 0; i < request.length; i++) if (request[i] !== bytes[start + i]) return false;
+    return true;
+  }
+
+  onChange(): void {
+    this.owner.drop(this);
+  }
+}

@@ -1,0 +1,84 @@
+import { SLOT_COUNT } from "../backend/slot.ts";
+import type { Settings } from "../config/parameters.ts";
+import type { Mapping } from "../keyspace/mapping.ts";
+import { type KeyRate, type RankedKey, reportRates, WINDOW_MS } from "./hot-ranking.ts";
+import { hashBytes, hashKey } from "./key-hash.ts";
+
+const CELLS = 4096;
+const MAX_GAP = 64;
+/** The gap is chosen so that a key at the threshold is sampled this often each second. */
+const SAMPLES_AT_THRESHOLD = 128;
+/** Longer keys are not counted, which keeps the memory fixed. */
+const LONGEST_KEY = 1024;
+
+/**
+ * Finds a worker's most read keys from a random sample of its reads.
+ * Each cell follows the key that has the majority of the cell's samples, so a spread load leaves nothing behind.
+ */
+export class HotKeys {
+  /** Reads until the next sample. The caller counts it down. */
+  countdown = 1;
+  /** Over all workers, hottest first. */
+  ranking: RankedKey[] = [];
+  /** By slot: 1 when a hot key is in it. It spares the others a hash. */
+  readonly slots = new Uint8Array(SLOT_COUNT);
+  #hot = new Set<number>();
+  #gap = 1;
+  #windowStart = performance.now();
+  readonly #holders = new Int32Array(CELLS);
+  readonly #votes = new Int32Array(CELLS);
+  readonly #samples = new Int32Array(CELLS);
+  readonly #names = new Map<number, Omit<KeyRate, "rate">>();
+  readonly #settings: Settings;
+  readonly #mapping: Mapping;
+
+  constructor(settings: Settings, mapping: Mapping) {
+    this.#settings = settings;
+    this.#mapping = mapping;
+    this.#startWindow();
+    setInterval(() => this.#report(), WINDOW_MS);
+  }
+
+  /** A collision of hashes only makes another key cacheable. */
+  has(database: number, keyHash: number): boolean {
+    return this.#hot.has(keyHash ^ database);
+  }
+
+  sample(database: number, bytes: Buffer, start: number, end: number): void {
+    // A fixed gap would always land on the same key of a repeating pattern.
+    this.countdown += 1 + Math.floor(Math.random() * (2 * this.#gap - 1));
+    if (end - start > LONGEST_KEY) return;
+    const identity = hashBytes(bytes, start, end) ^ database;
+    const cell = identity & (CELLS - 1);
+    if (this.#holders[cell] === identity) {
+      this.#votes[cell]++;
+      if (++this.#samples[cell] === 2) this.#names.set(cell, { database, key: bytes.toString("latin1", start, end) });
+    } else if (--this.#votes[cell] < 0) {
+      if (this.#samples[cell] > 1) this.#names.delete(cell);
+      this.#holders[cell] = identity;
+      this.#votes[cell] = this.#samples[cell] = 1;
+    }
+  }
+
+  #startWindow(): void {
+    const { query_cache_enabled, hotkey_threshold } = this.#settings;
+    const fitting = Math.min(MAX_GAP, Math.max(1, Math.floor(hotkey_threshold / SAMPLES_AT_THRESHOLD)));
+    this.#gap = query_cache_enabled ? fitting : MAX_GAP;
+    this.#windowStart = performance.now();
+    this.#names.clear();
+    for (const cells of [this.#holders, this.#votes, this.#samples]) cells.fill(0);
+  }
+
+  async #report(): Promise<void> {
+    const perSample = (this.#gap * 1000) / (performance.now() - this.#windowStart);
+    const rates = Array.from(this.#names, ([cell, name]) => ({ ...name, rate: this.#samples[cell] * perSample }));
+    this.#startWindow();
+    if (rates.length === 0 && this.ranking.length === 0) return;
+    this.ranking = await reportRates.askMain(rates.sort((a, b) => b.rate - a.rate).slice(0, 512));
+    const hot = this.ranking.filter((ranked) => ranked.hot);
+    this.#hot = new Set(hot.map(({ database, key }) => hashKey(key) ^ database));
+    this.slots.fill(0);
+    for (const { database, key } of hot)
+      this.slots[this.#mapping.slotOfStored(this.#mapping.names(database).stored(key))] = 1;
+  }
+}

@@ -1,0 +1,167 @@
+import type { KeyWatch } from "../backend/key-watch.ts";
+import type { Settings } from "../config/parameters.ts";
+import { Count, type Counters } from "../metrics/counters.ts";
+import { Reply } from "../resp/reply.ts";
+import { turnMillis } from "../resp/turn.ts";
+import { Entry, type Query } from "./entry.ts";
+import { Lru } from "./lru.ts";
+import { Throttle } from "./throttle.ts";
+import { WriteVersions } from "./write-versions.ts";
+
+const CAPACITY = 100_000_000;
+const SHARDS = 16;
+/** A larger reply is served and not kept, so one cannot push out more than a hundredth of the cache. */
+const LARGEST_REPLY = CAPACITY / 100 + 64 * 1024;
+const SWEEP_MS = 250;
+
+/** What the caches of all workers share. */
+export interface CacheMemory {
+  versions: SharedArrayBuffer;
+  reads: SharedArrayBuffer;
+  bytes: SharedArrayBuffer;
+}
+
+export function allocateCacheMemory(): CacheMemory {
+  return { versions: WriteVersions.allocate(), reads: Throttle.allocate(), bytes: Throttle.allocate() };
+}
+
+/** One worker's replies to repeated reads. */
+export class QueryCache {
+  readonly versions: WriteVersions;
+  readonly #readThrottle: Throttle;
+  readonly #byteThrottle: Throttle;
+  readonly #shards = Array.from({ length: SHARDS }, () => new Lru<Entry>());
+  readonly #settings: Settings;
+  readonly #keyWatch: KeyWatch;
+  readonly #counters: Counters;
+
+  constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
+    this.versions = new WriteVersions(memory.versions);
+    this.#readThrottle = new Throttle(memory.reads);
+    this.#byteThrottle = new Throttle(memory.bytes);
+    this.#settings = settings;
+    this.#keyWatch = keyWatch;
+    this.#counters = counters;
+    setInterval(() => this.#sweep(), SWEEP_MS);
+  }
+
+  /** Those that hold a reply which may still be served. */
+  get entries(): Entry[] {
+    return this.#shards
+      .flatMap((shard) => [...shard.values()])
+      .filter((entry) => entry.reply !== null && this.#isFresh(entry));
+  }
+
+  /** A fresh entry for the request, which may still be waiting for its reply. */
+  find(hash: number, database: number, protocol: number, bytes: Buffer, start: number, end: number): Entry | null {
+    const shard = this.#shards[hash % SHARDS];
+    const entry = shard.get(hash);
+    if (entry === undefined) return null;
+    if (entry.answers(database, protocol, bytes, start, end) && this.#isFresh(entry)) {
+      shard.touch(entry);
+      return entry;
+    }
+    this.drop(entry);
+    return null;
+  }
+
+  /** Adds an entry that `read` will fill. Call it only after `find` gave nothing for the same hash. */
+  fill(query: Query, read: () => Promise<Reply>): Entry {
+    const startedAt = performance.now();
+    const entry = new Entry(
+      query,
+      this.versions.stamp(query.keyHashes),
+      startedAt + this.#settings.query_cache_expire,
+      this,
+    );
+    this.#admit(entry);
+    // The keys are watched before they are read, or a write in between would go unheard.
+    this.#watch(entry, startedAt)
+      .then(read)
+      .then((reply) => this.#settle(entry, reply));
+    return entry;
+  }
+
+  /** Its waiters still get their reply, but nobody joins them and it is not kept. */
+  drop(entry: Entry): void {
+    if (!this.#remove(entry)) return;
+    for (const { stored } of entry.query.keys) this.#keyWatch.unwatch(stored, entry);
+    if (entry.reply !== null) this.#counters.add(Count.cache_entries, -1);
+  }
+
+  /** Entries that were made under other rules must not be served under the new ones. */
+  reset(): void {
+    for (const shard of this.#shards) while (shard.oldest !== null) this.drop(shard.oldest);
+    this.#readThrottle.reset();
+    this.#byteThrottle.reset();
+  }
+
+  /** Charges a hit to the limits and returns 0, or returns how many milliseconds it must wait. */
+  throttle(replySize: number): number {
+    const { query_cache_qps_limit: reads, query_cache_bandwidth_limit: bytes } = this.#settings;
+    if (reads === 0 && bytes === 0) return 0;
+    const [readDelay, byteDelay] = [this.#readThrottle.delay, this.#byteThrottle.delay];
+    if (readDelay > 0) this.#counters.add(Count.cache_qps_throttles_total);
+    if (byteDelay > 0) this.#counters.add(Count.cache_bandwidth_throttles_total);
+    if (readDelay > 0 || byteDelay > 0) return Math.max(readDelay, byteDelay);
+    if (reads > 0) this.#readThrottle.spend(1, reads);
+    if (bytes > 0) this.#byteThrottle.spend(replySize, bytes);
+    return 0;
+  }
+
+  #isFresh(entry: Entry): boolean {
+    if ((entry.endsWithKey ? performance.now() : turnMillis()) >= entry.expiresAt) return false;
+    return !this.#settings.query_cache_invalidate || entry.stamp === this.versions.stamp(entry.query.keyHashes);
+  }
+
+  async #watch(entry: Entry, startedAt: number): Promise<void> {
+    if (!this.#settings.query_cache_invalidate) return;
+    const { keys, backendDatabase } = entry.query;
+    const lives = await Promise.all(
+      keys.map(({ slot, stored }) => this.#keyWatch.watch(slot, backendDatabase, stored, entry)),
+    );
+    for (const life of lives) {
+      if (life.isError) return this.drop(entry);
+      // The node rounds its clock to whole milliseconds.
+      const keyEndsAt = startedAt + life.integer - 1;
+      if (life.integer < 0 || keyEndsAt >= entry.expiresAt) continue;
+      entry.expiresAt = keyEndsAt;
+      entry.endsWithKey = true;
+    }
+  }
+
+  #settle(entry: Entry, reply: Reply): void {
+    const waiters = entry.waiters ?? [];
+    entry.waiters = null;
+    if (reply.isError || reply.size > LARGEST_REPLY || !this.#isFresh(entry)) {
+      this.drop(entry);
+    } else if (this.#remove(entry)) {
+      entry.reply = Reply.joined(reply, []).detach();
+      entry.weight += reply.size;
+      this.#counters.add(Count.cache_stores_total);
+      this.#counters.add(Count.cache_entries);
+      this.#admit(entry);
+    }
+    for (const waiter of waiters) waiter.onReply(reply);
+  }
+
+  #admit(entry: Entry): void {
+    const shard = this.#shards[entry.hash % SHARDS];
+    while (shard.oldest !== null && shard.weight + entry.weight > CAPACITY / SHARDS) this.drop(shard.oldest);
+    shard.add(entry);
+    this.#counters.add(Count.cache_memory_bytes, entry.weight);
+  }
+
+  #remove(entry: Entry): boolean {
+    const removed = this.#shards[entry.hash % SHARDS].remove(entry);
+    if (removed) this.#counters.add(Count.cache_memory_bytes, -entry.weight);
+    return removed;
+  }
+
+  /** An entry that has gone unused for its whole life reaches the old end, so nothing stays for much longer. */
+  #sweep(): void {
+    const now = performance.now();
+    for (const shard of this.#shards)
+      while (shard.oldest !== null && shard.oldest.expiresAt <= now) this.drop(shard.oldest);
+  }
+}

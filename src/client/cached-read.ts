@@ -1,0 +1,110 @@
+// The query cache's place in dispatch: which reads it may answer, and which writes it must hear of.
+import { NO_SLOT, REPEATABLE } from "../backend/call.ts";
+import type { Entry } from "../cache/entry.ts";
+import { hashBytes, hashKey } from "../cache/key-hash.ts";
+import type { Command } from "../commands/command.ts";
+import { Invocation } from "../commands/invocation.ts";
+import type { Plan, Policy } from "../commands/policy.ts";
+import { Request } from "../commands/request.ts";
+import type { Session } from "../commands/session.ts";
+import { splitStoredName } from "../keyspace/stored-names.ts";
+import { Count } from "../metrics/counters.ts";
+import type { Frame } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import type { RequestQueue } from "./request-queue.ts";
+
+const LARGEST_REQUEST = 16 * 1024;
+const MOST_KEYS = 128;
+const LONGEST_WAIT_MS = 100;
+
+/** Counts a read of the frame's first `keyCount` arguments after the name towards the hot keys. */
+export function countRead(session: Session, frame: Frame, keyCount: number): void {
+  const { hotKeys } = session.proxy;
+  for (hotKeys.countdown -= keyCount; hotKeys.countdown <= 0; ) {
+    const index = keyCount + hotKeys.countdown;
+    hotKeys.sample(session.database, frame.bytes, frame.offsets[2 * index], frame.offsets[2 * index + 1]);
+  }
+}
+
+/** Returns what dispatch should, or null when the read must go to the backend as usual. */
+export function readThroughCache(
+  queue: RequestQueue,
+  command: Command,
+  frame: Frame,
+  keyCount: number,
+  slot: number,
+): boolean | null {
+  const { session } = queue;
+  const { cache, hotKeys, settings, counters } = session.proxy;
+  const { bytes, offsets, start, end } = frame;
+  const { database, protocol } = session;
+  if (session.watching || session.mayBeWriting(slot) || end - start > LARGEST_REQUEST || keyCount > MOST_KEYS)
+    return null;
+
+  let hash = 0;
+  for (let i = 1; i <= keyCount; i++) {
+    const keyHash = hashBytes(bytes, offsets[2 * i], offsets[2 * i + 1]);
+    if (settings.query_cache_mode === 0 && !hotKeys.has(database, keyHash)) return null;
+    hash = Math.imul(hash, 31) ^ keyHash;
+  }
+  hash = hashBytes(bytes, offsets[2 * keyCount + 1], end, hash ^ ((command.id << 10) | (database << 2) | protocol));
+
+  const found = cache.find(hash, database, protocol, bytes, start, end);
+  const delay = found?.reply ? cache.throttle(found.reply.size) : 0;
+  if (delay > 0) {
+    queue.waitFor(Bun.sleep(Math.min(delay, LONGEST_WAIT_MS)));
+    return false;
+  }
+  countRead(session, frame, keyCount);
+  counters.add(Count.cache_lookups_total);
+  if (found !== null) counters.add(Count.cache_hits_total);
+  const entry = found ?? fill(new Invocation(session, command, frame.arguments()), hash, frame);
+  const request = new Request(session, command.id, NO_SLOT, 0, bytes, start, end);
+  queue.enqueue(request);
+  if (entry.reply !== null) {
+    request.onReply(entry.reply);
+  } else {
+    session.readAside();
+    entry.waiters?.push(request);
+  }
+  return true;
+}
+
+function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
+  const {
+    proxy,
+    command,
+    database,
+    protocol,
+    keys,
+    names: { backendDatabase },
+  } = invocation;
+  const request = Buffer.copyBytesFrom(frame.bytes, frame.start, frame.end - frame.start);
+  const keyHashes = keys.map((key) => hashKey(key.name));
+  return proxy.cache.fill(
+    { hash, database, backendDatabase, protocol, request, keys, keyHashes },
+    async (): Promise<Reply> => {
+      const { parts, merge } = (command.policy as Required<Policy>).plan(invocation) as Plan;
+      // From the primary, and in no client's name: several may wait for it.
+      const options = { protocol, database: backendDatabase, flags: REPEATABLE };
+      return merge(await Promise.all(parts.map(({ slot, args }) => proxy.backend.call(slot, args, options))));
+    },
+  );
+}
+
+/** Must come before the write's reply is delivered, whatever that reply is. */
+export function noteForwardedWrite({ origin, bytes, keyStart, keyEnd }: Request): void {
+  const { cache, settings } = origin.proxy;
+  if (settings.query_cache_enabled && keyEnd > 0) cache.versions.raise(hashBytes(bytes, keyStart, keyEnd));
+}
+
+/** The same for a command that was interpreted. */
+export function noteWrite(invocation: Invocation): void {
+  const { command, proxy, written } = invocation;
+  const { versions } = proxy.cache;
+  if (!proxy.settings.query_cache_enabled || !command.writes) return;
+  // The flushes and SWAPDB.
+  if (written === "everything" || (command.has("write") && command.spec.keys.length === 0)) return versions.raiseAll();
+  for (const { name } of invocation.keys) versions.raise(hashKey(name));
+  for (const stored of written ?? []) versions.raise(hashKey(splitStoredName(stored)?.key ?? stored));
+}
