@@ -1,4 +1,5 @@
 import { describe, expect, test } from "bun:test";
+import { journalKey } from "../src/keyspace/escrow-names.ts";
 import { flags, runCli, spawnCli, startProxy } from "./support/proxy.ts";
 import { direct, RECORD, readKeys, recordOf, runAll, storedNames, writeSamples } from "./support/sample-keys.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
@@ -99,6 +100,20 @@ describe.concurrent("slotless migrate", () => {
     expect(await migrate(cluster, { pin: "bull:" }, "--replace")).toContain("1 key to overwrite");
     expect(await direct(cluster, "GET", `${PINNED}bull:clash`)).toBe("moving");
     expect(await storedNames(cluster)).toEqual([`${PINNED}bull:clash`, `${PINNED}bull:same`, RECORD]);
+  });
+
+  test("waits for a value in escrow, which no new pin may hide", async () => {
+    await using cluster = await startCluster();
+    const [source, destination] = ["a", "bull:1"].map((stored) => ({ database: 0, stored }));
+    await direct(cluster, "HSET", journalKey(0), "id", JSON.stringify({ kind: "key", source, destination }));
+    await expect(startProxy(cluster, { pin: "bull:" })).rejects.toThrow("move across slots is unfinished");
+
+    await using waiting = spawnCli(command(cluster, { pin: "bull:" }));
+    await waiting.logged("Waiting for moves");
+    await direct(cluster, "SET", "bull:1", "delivered");
+    await direct(cluster, "DEL", journalKey(0));
+    expect(await waiting.exited).toBe(0);
+    expect(await direct(cluster, "GET", `${PINNED}bull:1`)).toBe("delivered");
   });
 
   test("follows a slot that is half moved", async () => {

@@ -1,5 +1,6 @@
 // `slotless import`: copies a standalone server into the backend, under the configured mapping.
 import { Control } from "../backend/control/control.ts";
+import { readInfo } from "../backend/control/info.ts";
 import type { Settings } from "../config/parameters.ts";
 import { Mapping } from "../keyspace/mapping.ts";
 import { RecordKeeper } from "../keyspace/record-keeper.ts";
@@ -16,7 +17,7 @@ import {
 import { Copier, type Outcome, type Transfer } from "./transfer/copier.ts";
 import { keysText, withProgress } from "./transfer/progress.ts";
 import { GONE, NO_EXPIRY } from "./transfer/remote-key.ts";
-import { clockOffset, infoField, Source } from "./transfer/source.ts";
+import { clockOffset, Source } from "./transfer/source.ts";
 import { Target } from "./transfer/target.ts";
 import { EXPIRY_TOLERANCE_MS } from "./transfer/values.ts";
 
@@ -46,8 +47,9 @@ export async function importFrom(settings: Settings, url: string, { replace }: {
 
 async function refuseCopyOntoItself(source: Source, control: Control): Promise<void> {
   const servers = [source.server, control.connection(control.topology.shards[0].primary)];
-  const [ours, theirs] = await Promise.all(servers.map((server) => infoField(server, "server", "run_id")));
-  if (ours !== "" && ours === theirs) throw new Error(`${source.address} is the backend itself`);
+  const [ours, theirs] = await Promise.all(servers.map((server) => readInfo(server, "server")));
+  if (ours.run_id !== undefined && ours.run_id === theirs.run_id)
+    throw new Error(`${source.address} is the backend itself`);
 }
 
 class Import {

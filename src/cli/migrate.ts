@@ -13,6 +13,7 @@ import {
   sameLayout,
   sortedNumbers,
 } from "../keyspace/record.ts";
+import { strandedMoves } from "../keyspace/record-moves.ts";
 import { possibleLayouts, tooFewDatabases } from "../keyspace/record-start.ts";
 import { NOTICE_MS, readRecord, updateRecord } from "../keyspace/record-store.ts";
 import {
@@ -47,6 +48,9 @@ interface Plan {
 
 const EXAMPLES = 10;
 const MAX_PASSES = 5;
+/** Longer than a running proxy takes to finish a move that another left. */
+const MOVE_PATIENCE_MS = 20_000;
+const MOVE_POLL_MS = 100;
 
 export async function migrate(settings: Settings, options: { dryRun: boolean; replace: boolean }): Promise<void> {
   using cleanup = new DisposableStack();
@@ -56,6 +60,7 @@ export async function migrate(settings: Settings, options: { dryRun: boolean; re
   const target = cleanup.adopt(new Target(control, settings), (opened) => opened.close());
   const migration = new Migration(target, layout, databasesInUse);
 
+  if (!options.dryRun) await migration.awaitMoves("start a proxy with the former settings");
   const plan = await migration.plan();
   report(plan, record, layout, options.replace);
   if (plan.conflicts > 0 && !options.replace) throw conflictError(plan.examples[0], plan.conflicts);
@@ -147,6 +152,21 @@ class Migration {
     return plan;
   }
 
+  /** Waits for the cross-slot moves, begun by now, that would deliver a value under an old name. */
+  async awaitMoves(cure: string): Promise<void> {
+    const begun = await strandedMoves(this.#control, this.#mapping);
+    const deadline = performance.now() + MOVE_PATIENCE_MS;
+    if (begun.size > 0) console.log("Waiting for moves across slots to finish.");
+    for (let open = [...begun]; open.length > 0; ) {
+      if (performance.now() > deadline) {
+        throw new Error(`a move of ${describeKey(open[0][1])} across slots is unfinished: ${cure}, and run this again`);
+      }
+      await sleep(MOVE_POLL_MS);
+      const current = await strandedMoves(this.#control, this.#mapping);
+      open = open.filter(([id]) => current.has(id));
+    }
+  }
+
   /** Makes every proxy refuse the keys that move, and waits until the running ones do. */
   async begin(plan: Plan): Promise<void> {
     const { layout, databasesInUse } = this.#record;
@@ -157,6 +177,7 @@ class Migration {
       hold: { until: "migrated", ...joinRanges(moving, current?.hold, current && displaced(current.layout, layout)) },
     }));
     await sleep(NOTICE_MS);
+    await this.awaitMoves("migrate back to the former settings and start a proxy with those");
     await this.#target.dropDrafts();
   }
 

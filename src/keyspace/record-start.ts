@@ -14,6 +14,7 @@ import {
   sameLayout,
   sortedNumbers,
 } from "./record.ts";
+import { strandedMoves } from "./record-moves.ts";
 import { NOTICE_MS, RecordDenied, readRecord, updateRecord } from "./record-store.ts";
 import { describeKey, filledDatabases, quoted, type Survey, survey } from "./record-survey.ts";
 
@@ -89,9 +90,18 @@ async function chooseByKeys(
   // Prefixes cannot serve a backend whose own databases hold keys, and finding that out by a scan would list them all.
   const tried = filled.length > 0 && layouts[0].native ? [layouts[0]] : layouts;
   const mappings = tried.map((layout) => new Mapping(layout));
+  // Read first: a move that ends during the scan may put its key where the scan has already been.
+  const stranded = await Promise.all(mappings.map((mapping) => strandedMoves(control, mapping)));
   const found = await survey(control, mappings, signal);
-  const layout = tried[found.hidden.indexOf(null)];
-  if (layout === undefined) throw refusal(found, layouts, record, filled);
+  const chosen = found.hidden.indexOf(null);
+  if (chosen < 0) throw refusal(found, layouts, record, filled);
+  const [moving] = stranded[chosen].values();
+  if (moving !== undefined) {
+    throw new RecordError(
+      `these settings would hide ${describeKey(moving)}, whose move across slots is unfinished: let a proxy with the former settings finish it, then run 'slotless migrate'`,
+    );
+  }
+  const layout = tried[chosen];
   const databasesInUse = layout.native ? [] : sortedNumbers(found.prefixedDatabases, record?.databasesInUse ?? []);
   return { layout, databasesInUse, hold: null };
 }

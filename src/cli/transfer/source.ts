@@ -1,5 +1,6 @@
 import type { Redis } from "ioredis";
 import { type Address, Connection } from "../../backend/control/connection.ts";
+import { readInfo } from "../../backend/control/info.ts";
 import { addressOf } from "../../backend/topology.ts";
 import { parseBackends } from "../../config/backend-url.ts";
 import { ConfigError } from "../../config/config-error.ts";
@@ -19,11 +20,6 @@ const CLOCK_TOLERANCE_MS = 1000;
 export async function clockOffset(server: Redis): Promise<number> {
   const [seconds, microseconds] = (await server.time()).map(Number);
   return Math.round(seconds * 1000 + microseconds / 1000) - Date.now();
-}
-
-export async function infoField(server: Redis, section: string, field: string): Promise<string> {
-  const line = (await server.info(section)).split("\r\n").find((text) => text.startsWith(`${field}:`));
-  return line?.slice(field.length + 1) ?? "";
 }
 
 function parseSource(url: string) {
@@ -80,14 +76,14 @@ export class Source {
   async connect(backendOffset: number): Promise<void> {
     try {
       await this.server.open();
-      this.#hasExpiryTimes = Number.parseInt(await infoField(this.server, "server", "redis_version"), 10) >= 7;
+      this.#hasExpiryTimes = Number.parseInt((await readInfo(this.server, "server")).redis_version ?? "", 10) >= 7;
       const shift = backendOffset - (await clockOffset(this.server));
       this.#localShift = backendOffset;
       this.#sourceShift = Math.abs(shift) < CLOCK_TOLERANCE_MS ? 0 : shift;
     } catch (error) {
       throw new Error(`cannot read from ${this.address}: ${(error as Error).message}`);
     }
-    if ((await infoField(this.server, "cluster", "cluster_enabled")) === "1") {
+    if ((await readInfo(this.server, "cluster")).cluster_enabled === "1") {
       throw new Error(
         `${this.address} is a cluster node, which holds only some of the keys: import reads a standalone`,
       );
