@@ -1,3 +1,41 @@
-import type { Family } from "../policy.ts";
+import { error, OK } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, type Family, local } from "../policy.ts";
+import { exec } from "./exec.ts";
+import { Transaction } from "./transaction.ts";
+import { Watch } from "./watch.ts";
 
-export const transactionCommands: Family = { policies: {} };
+function multi({ session }: Invocation): Reply {
+  if (session.find(Transaction) !== undefined) return error("ERR MULTI calls can not be nested");
+  session.feature(Transaction);
+  return OK;
+}
+
+function discard({ session }: Invocation): Reply {
+  const transaction = session.find(Transaction);
+  transaction?.end();
+  return transaction === undefined ? error("ERR DISCARD without MULTI") : OK;
+}
+
+function unwatch({ session }: Invocation): Reply {
+  const watch = session.find(Watch);
+  if (watch !== undefined) session.drop(watch);
+  return OK;
+}
+
+export const transactionCommands: Family = {
+  policies: {
+    multi: local(multi),
+    exec,
+    discard: local(discard),
+    watch: {
+      class: "refused",
+      note: "the watched keys and those of the transaction must share a slot",
+      access: Access.read,
+      answer: ({ session }) => (session.find(Transaction) ? error("ERR WATCH inside MULTI is not allowed") : null),
+      run: (invocation) => invocation.session.feature(Watch).add(invocation),
+    },
+    unwatch: local(unwatch),
+  },
+};

@@ -1,0 +1,161 @@
+// EXEC: whether the transaction may run, and whether it must wait behind the barrier.
+import { GUARDED, MULTI_KEY } from "../../backend/call.ts";
+import { notRun } from "../../backend/failures.ts";
+import { error } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { countSplitTransaction, type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, type Plan, type Policy } from "../policy.ts";
+import { Execution } from "./execution.ts";
+import { type Step, slotsOf, stepsOf } from "./steps.ts";
+import { discardedBecauseOf, type Queued, Transaction } from "./transaction.ts";
+import { WATCH_NEEDS, Watch } from "./watch.ts";
+
+const WITHOUT_MULTI = error("ERR EXEC without MULTI");
+const PREVIOUS_ERRORS = error("EXECABORT Transaction discarded because of previous errors.");
+const REFUSE_NEEDS = "cross_slot_transactions is set to refuse";
+
+function writtenBy(queued: Queued[]): string[] | "everything" {
+  const written: string[] = [];
+  for (const { invocation } of queued) {
+    if (!invocation.command.writes) continue;
+    const keys = invocation.written ?? invocation.keys.map((key) => key.stored);
+    if (keys === "everything" || (keys.length === 0 && invocation.written === null)) return "everything";
+    for (const key of keys) written.push(key);
+  }
+  return written;
+}
+
+/** The databases that the record must list before these commands write to them. */
+function unnoted(queued: Queued[]): Set<number> {
+  const databases = new Set<number>();
+  for (const { invocation } of queued) {
+    const { command, database, proxy } = invocation;
+    const writesKeys = command.writes && command.spec.keys.length > 0;
+    if (writesKeys && proxy.record.writable[database] === 0) databases.add(database);
+  }
+  return databases;
+}
+
+/** What was allowed when it was queued may be so no longer. */
+function objectionTo(queued: Queued[]): Reply | null {
+  for (const { invocation } of queued) {
+    const { command, session, proxy, database } = invocation;
+    if (command.access > session.access) {
+      return discardedBecauseOf(error(`NOPERM the account may no longer run the '${command.name}' command`));
+    }
+    if (proxy.record.state.conflict === null || invocation.keys.length === 0) continue;
+    const conflict = proxy.record.conflictOver(
+      database,
+      invocation.keys.map((key) => key.name),
+    );
+    if (conflict !== null) return notRun(conflict);
+  }
+  return null;
+}
+
+/** Why a transaction of several blocks or steps must not start, or null. */
+function objectionToSplit(exec: Invocation, steps: Step[], keys: NamedKey[], need: string | null): Reply | null {
+  const { proxy } = exec;
+  const alone = steps.filter((step) => step.kind === "alone");
+  for (const { invocation, policy } of alone) {
+    const { command, database } = invocation;
+    const wouldBlock = command.has("blocking") && policy.runInTransaction === undefined;
+    if (invocation.spansSlots && (policy.class === "refused" || wouldBlock)) {
+      return refuseCrossSlot(proxy, `${command.title} must be atomic`, database, invocation.keys);
+    }
+  }
+  if (need !== null) {
+    if (keys.some((key) => key.slot !== keys[0].slot))
+      return refuseCrossSlot(proxy, need, databaseOf(exec, steps), keys);
+    const title = alone[0]?.invocation.command.title ?? "a command";
+    return discardedBecauseOf(
+      error(`ERR ${title} takes several steps on this backend, and ${need}. Send it outside the transaction`),
+    );
+  }
+  const everyShard = alone.some((step) => step.invocation.command.spec.keys.length === 0);
+  const slots = new Set([...slotsOf(steps), ...keys.map((key) => key.slot)]);
+  for (const slot of slots) if (proxy.backend.ownerOf(slot) === null) return notRun(`no shard serves slot ${slot}`);
+  const nodes = everyShard
+    ? proxy.backend.shards.map((shard) => shard.primary)
+    : [...slots].map((slot) => proxy.backend.ownerOf(slot));
+  return nodes.find((node) => node?.downSince)?.downError() ?? null;
+}
+
+function databaseOf(exec: Invocation, steps: Step[]): number {
+  return steps.find((step) => step.invocation.keys.length > 0)?.invocation.database ?? exec.database;
+}
+
+async function execute(exec: Invocation, queued: Queued[], watch: Watch | undefined): Promise<Reply> {
+  const { proxy } = exec;
+  if (watch?.refusal) return discardedBecauseOf(watch.refusal);
+  for (const database of unnoted(queued)) {
+    const failure = await proxy.record.note(database).catch((cause: Error) => cause);
+    if (failure) return notRun(`cannot record that database ${database} is in use: ${failure.message}`);
+  }
+  const objection = objectionTo(queued);
+  if (objection !== null) return objection;
+
+  const steps = stepsOf(queued);
+  const slots = slotsOf(steps);
+  if (watch?.firstKey !== undefined) slots.add(watch.firstKey.slot);
+  if (slots.size > 1 || steps.some((step) => step.kind === "alone")) {
+    const keys = [...(watch?.keys.values() ?? []), ...steps.flatMap((step) => step.invocation.keys)];
+    const refusing = proxy.settings.cross_slot_transactions === "refuse";
+    const refusal = objectionToSplit(exec, steps, keys, watch ? WATCH_NEEDS : refusing ? REFUSE_NEEDS : null);
+    if (refusal !== null) return refusal;
+    countSplitTransaction(proxy, databaseOf(exec, steps), keys.length > 0 ? keys : [{ name: "", slot: 0 }]);
+  }
+  exec.written = writtenBy(queued);
+  const reply = await new Execution(exec, steps, watch).run();
+  exec.written = writtenBy(queued);
+  return reply;
+}
+
+/** One block on the shared link needs no barrier: the router keeps it in order with the client's other calls. */
+function pipelined(exec: Invocation): Plan | null {
+  const { session } = exec;
+  const transaction = session.find(Transaction) as Transaction;
+  const { queued } = transaction;
+  if (session.watching || unnoted(queued).size > 0 || objectionTo(queued) !== null) return null;
+  const steps = stepsOf(queued);
+  const [slot = 0, another] = slotsOf(steps);
+  // A step with no part, or one that goes on after its reply, could have effects out of the client's order.
+  const simple = steps.every(({ kind, plan }) => kind === "planned" && (plan as Plan).parts.length <= 1);
+  if (!simple || another !== undefined || !session.admits(slot, MULTI_KEY | GUARDED)) return null;
+  exec.written = writtenBy(queued);
+  return {
+    parts: [],
+    merge() {
+      transaction.end();
+      return new Execution(exec, steps).run();
+    },
+  };
+}
+
+export const exec: Policy = {
+  class: "per slot",
+  note: "across slots it runs as one transaction for each slot, and is refused under WATCH",
+  access: Access.read,
+  writes: true,
+  answer(invocation) {
+    const transaction = invocation.session.find(Transaction);
+    invocation.written = [];
+    if (transaction === undefined) return WITHOUT_MULTI;
+    if (!transaction.failed) return null;
+    transaction.end();
+    return PREVIOUS_ERRORS;
+  },
+  plan: pipelined,
+  async run(invocation) {
+    const { session } = invocation;
+    const transaction = session.find(Transaction) as Transaction;
+    const watch = session.find(Watch);
+    session.drop(transaction);
+    try {
+      return await execute(invocation, transaction.queued, watch);
+    } finally {
+      transaction.end();
+    }
+  },
+};

@@ -1,0 +1,101 @@
+// Decides how each queued command takes part in EXEC. Nothing here has an effect.
+import type { Reply } from "../../resp/reply.ts";
+import type { Command } from "../command.ts";
+import { replyFor } from "../execute.ts";
+import { oneSlotPlan } from "../forward.ts";
+import type { Invocation } from "../invocation.ts";
+import type { Plan } from "../policy.ts";
+import type { Queued } from "./transaction.ts";
+
+/**
+ * - `planned`: its parts go into the blocks of their slots.
+ * - `aside`: it touches no key, and is served once the commands around it have run.
+ * - `publish`: it goes out last, and only if every write ran.
+ * - `alone`: it takes several steps, so it runs between the blocks before it and those after it.
+ */
+export interface Step extends Queued {
+  kind: "planned" | "aside" | "publish" | "alone";
+  plan: Plan | null;
+}
+
+const PUBLISHES = new Set(["publish", "spublish"]);
+const ECHOES = new Set(["ping", "echo"]);
+
+function settled(reply: () => Reply): Plan {
+  return { parts: [], merge: reply };
+}
+
+function touchesData(command: Command): boolean {
+  const { spec, name } = command;
+  return spec.keys.length > 0 || command.has("write") || command.has("readonly") || /^(script|function)\|/.test(name);
+}
+
+function asSent({ args, command }: Invocation): Plan {
+  return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
+}
+
+function planOf({ invocation, policy }: Queued): Plan | null {
+  const { command, proxy } = invocation;
+  if (policy.planInTransaction !== undefined) return policy.planInTransaction(invocation);
+  const answer = policy.answer?.(invocation);
+  if (answer) return settled(() => answer);
+  const keyless = command.spec.keys.length === 0;
+  // A part for a whole shard would not keep its place among the blocks of that shard's slots.
+  if (keyless && proxy.mapping.layout.cluster && !PUBLISHES.has(command.name)) return null;
+  const plan = policy.plan?.(invocation) ?? null;
+  // SCAN's cursors are the proxy's own.
+  if (plan !== null || !proxy.mapping.transparent || command.name === "scan") return plan;
+  return keyless ? asSent(invocation) : oneSlotPlan(invocation);
+}
+
+function stepOf(queued: Queued): Step {
+  const { invocation, policy } = queued;
+  const { command, proxy, args } = invocation;
+  const step = (kind: Step["kind"], plan: Plan | null = null): Step => ({ invocation, policy, kind, plan });
+  if (ECHOES.has(command.name)) {
+    return step(
+      "planned",
+      settled(() => policy.answer?.(invocation) as Reply),
+    );
+  }
+  const publishes = PUBLISHES.has(command.name);
+  if (!publishes && !touchesData(command) && policy.planInTransaction === undefined) {
+    if (proxy.mapping.transparent && /^(time|wait|waitaof)$/.test(command.name))
+      return step("planned", asSent(invocation));
+    // In a transaction these only count the replicas that are up to date. The last argument is the timeout.
+    if (/^wait(aof)?$/.test(command.name) && /^\d+$/.test(args[args.length - 1])) {
+      return { ...step("aside"), invocation: invocation.derive(args.with(-1, "1")) };
+    }
+    return step("aside");
+  }
+  try {
+    const plan = planOf(queued);
+    return step(publishes ? "publish" : plan === null ? "alone" : "planned", plan);
+  } catch (thrown) {
+    const failure = replyFor(thrown);
+    return step(
+      "planned",
+      settled(() => failure),
+    );
+  }
+}
+
+/** The slots of the parts that go into blocks. */
+export function slotsOf(steps: Step[]): Set<number> {
+  const slots = new Set<number>();
+  for (const { kind, plan } of steps)
+    if (kind === "planned") for (const part of plan?.parts ?? []) slots.add(part.slot);
+  return slots;
+}
+
+export function stepsOf(queued: Queued[]): Step[] {
+  const steps = queued.map(stepOf);
+  const publishes = steps.filter((step) => step.kind === "publish");
+  if (publishes.length > 0 && steps.every((step) => step.kind !== "alone")) {
+    // Where the channels live with the keys, one block holds it all.
+    const joined = steps.map((step): Step => (step.kind === "publish" ? { ...step, kind: "planned" } : step));
+    const keyed = slotsOf(steps).size === 1 || !steps[0].invocation.proxy.mapping.layout.cluster;
+    if (keyed && slotsOf(joined).size === 1 && publishes.every((step) => step.plan !== null)) return joined;
+  }
+  return steps;
+}

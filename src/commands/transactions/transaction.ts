@@ -1,0 +1,106 @@
+import { error, simple } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import type { Command } from "../command.ts";
+import { Invocation } from "../invocation.ts";
+import { local, type Policy } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import type { Feature, Session } from "../session.ts";
+import { Watch } from "./watch.ts";
+
+const QUEUED = simple("QUEUED");
+const NEVER_QUEUED = new Set(["exec", "discard", "multi", "watch", "quit", "reset"]);
+/** What an argument weighs beyond its bytes. */
+const ARGUMENT_OVERHEAD = 32;
+
+export interface Queued {
+  invocation: Invocation;
+  policy: Policy & { runInTransaction?: Policy["run"] };
+}
+
+export function discardedBecauseOf(cause: Reply): Reply {
+  return error(`EXECABORT Transaction discarded because of: ${cause.text.replace(/^ERR /, "")}`);
+}
+
+function notAllowed({ facts }: ProxyContext, command: Command): Reply {
+  const named = facts.server === "valkey" && Bun.semver.order(facts.version, "9.0.0") >= 0;
+  return error(`ERR Command ${named ? `'${command.name}' ` : ""}not allowed inside a transaction`);
+}
+
+/** A client between MULTI and EXEC. Its commands wait here: the backend sees none of them before EXEC. */
+export class Transaction implements Feature {
+  queued: Queued[] = [];
+  /** A command could not be queued, so none may run. */
+  failed = false;
+  readonly #session: Session;
+  /** The database of the next command, after the SELECTs queued so far. */
+  #database: number;
+  #size = 0;
+
+  constructor(session: Session) {
+    this.#session = session;
+    this.#database = session.database;
+  }
+
+  policyFor({ command }: Invocation, policy: Policy): Policy {
+    if (NEVER_QUEUED.has(command.name) && !command.has("no_multi")) return policy;
+    return local((invocation) => this.#queue(invocation, policy));
+  }
+
+  onRejected(reply: Reply, command: Command | null): Reply {
+    if (command?.name !== "exec") return this.#fail(reply);
+    this.end();
+    return discardedBecauseOf(reply);
+  }
+
+  describe(): { flags: string; fields: Record<string, number> } {
+    return { flags: "x", fields: { multi: this.queued.length, "multi-mem": this.#size } };
+  }
+
+  /** Ends the watch too. */
+  end(): void {
+    const watch = this.#session.find(Watch);
+    if (watch !== undefined) this.#session.drop(watch);
+    this.#session.drop(this);
+  }
+
+  release(): void {}
+
+  #fail(reply: Reply): Reply {
+    this.failed = true;
+    this.queued = [];
+    this.#size = 0;
+    return reply;
+  }
+
+  #queue(given: Invocation, policy: Policy): Reply {
+    const { session, command, args, proxy } = given;
+    const objection = this.#objectionTo(given, policy);
+    if (objection !== null) return this.#fail(objection);
+    if (this.failed) return QUEUED;
+    for (const argument of args) this.#size += argument.length + ARGUMENT_OVERHEAD;
+    if (this.#size > proxy.settings.max_client_input) {
+      return this.#fail(error("ERR the transaction's commands are larger than max_client_input"));
+    }
+    const invocation =
+      given.database === this.#database ? given : new Invocation(session, command, args, this.#database);
+    this.queued.push({ invocation, policy });
+    if (command.name === "select") {
+      const database = parseInteger(args[1]) ?? -1;
+      if (database >= 0 && database < proxy.mapping.layout.databases) this.#database = database;
+    }
+    return QUEUED;
+  }
+
+  #objectionTo(invocation: Invocation, policy: Policy): Reply | null {
+    const { command, args, proxy, protocol } = invocation;
+    if (command.has("no_multi")) return notAllowed(proxy, command);
+    // These would change the form of EXEC's reply while it is being written.
+    const changesProtocol = command.name === "hello" && parseInteger(args[1] ?? "") === 5 - protocol;
+    if (changesProtocol || command.name === "client|reply" || command.name.endsWith("monitor")) {
+      return notAllowed(proxy, command);
+    }
+    const alwaysRefused = policy.class === "refused" && policy.plan === undefined && policy.run === undefined;
+    return (alwaysRefused && policy.answer?.(invocation)) || null;
+  }
+}
