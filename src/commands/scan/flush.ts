@@ -1,0 +1,89 @@
+// FLUSHDB and FLUSHALL, where databases are prefixes or there are several shards.
+import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
+import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
+import type { Argument } from "../../resp/frame.ts";
+import { ErrorReply, OK, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
+import { readEra } from "./era.ts";
+import { requireWholeDatabase, selectKeys } from "./selection.ts";
+import { walk } from "./walk.ts";
+
+/** Looking through more keys than this in one step would stall the node. */
+const MOST_KEYS_TO_CHECK = 1_000_000;
+
+// Only the node can know, at the instant of the flush, that no other database has just been given a key there.
+const FLUSH_IF_ALONE = `if redis.call('DBSIZE') > ${MOST_KEYS_TO_CHECK} then return 0 end
+local record
+for _, key in ipairs(redis.call('KEYS', '${MARKER}[^p][^0]*')) do
+  if key ~= '${RECORD_KEY}' then return 0 end
+  record = redis.pcall('GET', key)
+end
+if #redis.call('KEYS', '${MARKER}p[^0]*') > 0 then return 0 end
+redis.call('FLUSHDB', unpack(ARGV))
+if type(record) == 'string' then redis.call('SET', '${RECORD_KEY}', record) end
+return 1`;
+
+/** Returns false unless every shard did it. */
+async function flushShards({ proxy: { backend }, names }: Invocation, args: Argument[]): Promise<boolean> {
+  const flush = async (): Promise<boolean> => {
+    const replies = await askEveryShard(backend, args, { database: names.backendDatabase });
+    return replies.every((reply) => reply.text !== "0");
+  };
+  if (!(await flush())) return false;
+  if ((await readEra(backend)).settled) return true;
+  // A key may have moved from a shard that was not flushed yet to one that was.
+  await backend.refresh();
+  return flush();
+}
+
+function unlinkEach(invocation: Invocation): Promise<void> {
+  const { backend, mapping } = invocation.proxy;
+  const { names } = invocation;
+  return walk(backend, selectKeys(invocation), {
+    async visit(keys) {
+      const stored = keys.map((key) => names.stored(key));
+      // One key at a time, since a call with several waits for as long as their slot migrates.
+      const calls = stored.map((key) => backend.call(mapping.slotOfStored(key), ["UNLINK", key]));
+      for (const reply of await Promise.all(calls)) orThrow(reply);
+    },
+  });
+}
+
+async function flushing(invocation: Invocation, flush: () => Promise<unknown>): Promise<Reply> {
+  const { args, proxy, command } = invocation;
+  if (args.length > 2 || (args.length === 2 && !isWord(args[1], "sync") && !isWord(args[1], "async")))
+    return SYNTAX_ERROR;
+  // With a shard down, nothing is flushed.
+  await readEra(proxy.backend);
+  invocation.written = "everything";
+  try {
+    await flush();
+  } catch (thrown) {
+    if (!(thrown instanceof ErrorReply) || !isNotRun(thrown.reply)) throw thrown;
+    const cause = thrown.message.slice("ERR ".length, thrown.message.lastIndexOf(";"));
+    return outcomeUnknown(`${cause}; ${command.title} was cut short, so for each key`);
+  }
+  // The keys are gone even if this fails, and the record is then written back by the next poll.
+  await proxy.record.refresh().catch(() => {});
+  return OK;
+}
+
+export function flushall(invocation: Invocation): Promise<Reply> {
+  const { conflict } = invocation.proxy.record.state;
+  if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
+  return flushing(invocation, () => flushShards(invocation, invocation.args));
+}
+
+export function flushdb(invocation: Invocation): Promise<Reply> {
+  const { args, proxy, database } = invocation;
+  requireWholeDatabase(invocation);
+  return flushing(invocation, async () => {
+    if (proxy.mapping.layout.native) return flushShards(invocation, args);
+    const mayBeAlone = database === 0 && proxy.record.state.databasesInUse.length === 0;
+    if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)]))) return;
+    return unlinkEach(invocation);
+  });
+}

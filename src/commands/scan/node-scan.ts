@@ -1,0 +1,49 @@
+import type { Backend } from "../../backend/backend.ts";
+import { REPEATABLE } from "../../backend/call.ts";
+import type { Shard } from "../../backend/shard.ts";
+import type { Argument } from "../../resp/frame.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { askShard } from "../server/every-shard.ts";
+import type { Selection } from "./selection.ts";
+
+/** The most keys that one step adds on the proxy's own account: a millisecond or so of a node's time, and of ours. */
+export const STEP = 1000;
+
+export interface Page {
+  cursor: bigint;
+  names: string[];
+}
+
+export function scanArguments(selection: Selection, cursor: bigint, count: number): Argument[] {
+  const type = selection.type === null ? [] : ["TYPE", selection.type];
+  return ["SCAN", String(cursor), "MATCH", selection.pattern, "COUNT", count, ...type];
+}
+
+export function namesIn(selection: Selection, storedKeys: string[]): string[] {
+  return storedKeys.map((stored) => selection.nameOf(stored)).filter((name) => name !== null);
+}
+
+export function readPage(selection: Selection, reply: Reply): Page {
+  const [cursor, keys] = reply.value() as [string, string[]];
+  return { cursor: BigInt(cursor), names: namesIn(selection, keys) };
+}
+
+export async function scanShard(
+  backend: Backend,
+  shard: Shard,
+  selection: Selection,
+  cursor: bigint,
+  count: number,
+): Promise<Page> {
+  const options = { database: selection.backendDatabase, flags: REPEATABLE };
+  return readPage(selection, await askShard(backend, shard, scanArguments(selection, cursor, count), options));
+}
+
+export async function* pagesOf(backend: Backend, shard: Shard, selection: Selection): AsyncGenerator<string[]> {
+  let cursor = 0n;
+  do {
+    const page = await scanShard(backend, shard, selection, cursor, STEP);
+    cursor = page.cursor;
+    yield page.names;
+  } while (cursor !== 0n);
+}

@@ -1,0 +1,52 @@
+import { notRun } from "../../backend/failures.ts";
+import { compileGlob, escapeGlob, literalHead } from "../../keyspace/glob.ts";
+import type { DatabaseNames } from "../../keyspace/mapping.ts";
+import { MARKER } from "../../keyspace/stored-names.ts";
+import { ErrorReply } from "../../resp/replies.ts";
+import type { Invocation } from "../invocation.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+
+/** Which stored keys a scan is after. */
+export interface Selection {
+  backendDatabase: number;
+  /** For the nodes' MATCH. It may let through more than `nameOf` does, never less. */
+  pattern: string;
+  type: string | null;
+  /** The name to report, or null to leave the key out. */
+  nameOf(stored: string): string | null;
+}
+
+export function requireWholeDatabase({ proxy, database }: Invocation): void {
+  const conflict = proxy.record.conflictOver(database);
+  if (conflict !== null) throw new ErrorReply(notRun(conflict));
+}
+
+function storedPattern({ mapping }: ProxyContext, names: DatabaseNames, pattern: string): string {
+  if (mapping.transparent) return pattern;
+  const head = literalHead(pattern);
+  const deciders = [MARKER, ...names.pins.map(({ pin }) => pin)];
+  const undecided = deciders.filter((start) => start.length > head.length && start.startsWith(head));
+  if (undecided.every((start) => names.prefixOf(start) === names.prefixOf(head))) {
+    return escapeGlob(names.prefixOf(head)?.text ?? "") + pattern;
+  }
+  if (names.rest === null) return pattern === "*" ? pattern : `*${pattern}`;
+  return `${MARKER}[dp]${names.database}[:{]*${pattern}`;
+}
+
+/** The keys of the client's database, under the names that it knows. */
+export function selectKeys(invocation: Invocation, pattern = "*", type: string | null = null): Selection {
+  requireWholeDatabase(invocation);
+  const { proxy, names, database } = invocation;
+  const { backendDatabase } = names;
+  const matches = pattern === "*" ? null : compileGlob(pattern);
+  return {
+    backendDatabase,
+    pattern: storedPattern(proxy, names, pattern),
+    type,
+    nameOf(stored) {
+      if (proxy.mapping.transparent) return stored;
+      const found = proxy.mapping.visible(backendDatabase, stored);
+      return found?.database === database && (matches?.(found.key) ?? true) ? found.key : null;
+    },
+  };
+}

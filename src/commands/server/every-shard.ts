@@ -1,0 +1,45 @@
+// Questions for the whole backend. One failure fails them all, so that no answer is ever partial.
+import type { Backend } from "../../backend/backend.ts";
+import { type CallOptions, REPEATABLE } from "../../backend/call.ts";
+import type { Node } from "../../backend/node.ts";
+import type { Shard } from "../../backend/shard.ts";
+import type { Argument } from "../../resp/frame.ts";
+import { ErrorReply, error, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import type { Invocation } from "../invocation.ts";
+import type { Plan } from "../policy.ts";
+
+export const SYNTAX_ERROR = error("ERR syntax error");
+export const NOT_AN_INTEGER = error("ERR value is not an integer or out of range");
+export const READ: CallOptions = { flags: REPEATABLE };
+
+/** A primary without slots may have just been given some, so it is left out only while it is down. */
+export function shardsWithData(backend: Backend): Shard[] {
+  return backend.shards.filter(({ view, primary }) => view.slots.length > 0 || primary.downSince === 0);
+}
+
+export async function askShard(backend: Backend, shard: Shard, args: Argument[], options = READ): Promise<Reply> {
+  return orThrow(await backend.callShard(shard, args, options));
+}
+
+export function askEveryShard(backend: Backend, args: Argument[], options = READ): Promise<Reply[]> {
+  return Promise.all(shardsWithData(backend).map((shard) => askShard(backend, shard, args, options)));
+}
+
+export function reachableReplicas(backend: Backend): Node[] {
+  return backend.shards.flatMap(({ replicas }) => replicas.filter((replica) => replica.downSince === 0));
+}
+
+/** On a standalone with its own databases, the command as it came. Elsewhere null. */
+export function passThrough({ proxy, args, command }: Invocation): Plan | null {
+  if (!proxy.mapping.transparent) return null;
+  return { parts: [{ slot: 0, args, flags: command.writes ? 0 : REPEATABLE }], merge: ([reply]) => reply };
+}
+
+/** Tair's commands name a shard, or one of its replicas, by its place from 0. */
+export function nodeAt<Item>(items: Item[], index: string): Item {
+  const item = items[parseInteger(index) ?? -1];
+  if (item === undefined) throw new ErrorReply(error("ERR no such db node"));
+  return item;
+}
