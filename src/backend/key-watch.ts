@@ -16,6 +16,7 @@ export interface Watcher {
 export class KeyWatch {
   readonly #backend: Backend;
   readonly #links = new Map<Node, Map<number, PrivateLink>>();
+  readonly #armed = new WeakSet<PrivateLink>();
   #watchers = new Map<string, Set<Watcher>>();
   readonly #resetListeners: (() => void)[] = [];
 
@@ -38,7 +39,12 @@ export class KeyWatch {
     return this.#backend.persist(slot, async (node, asking) => {
       const link = this.#linkTo(node, backendDatabase);
       if (asking) link.send(["ASKING"], () => {});
-      const reply = await link.call(["PTTL", storedKey]);
+      const reply = await new Promise<Reply>((resolve) =>
+        link.send(["PTTL", storedKey], (ttl) => {
+          if (!ttl.isError) this.#armed.add(link);
+          resolve(ttl);
+        }),
+      );
       return isOutcomeUnknown(reply) ? notRun(`lost the link to ${node.label}`) : reply;
     });
   }
@@ -57,7 +63,8 @@ export class KeyWatch {
       link.onLost = () => {
         links.delete(database);
         if (links.size === 0) this.#links.delete(node);
-        this.#reset();
+        // A link that never watched anything has missed nothing, and a reset would only bring the next one at once.
+        if (this.#armed.has(link)) this.#reset();
       };
       return link;
     });

@@ -1,3 +1,50 @@
-import type { Family } from "../policy.ts";
+import { acrossSlots, oneSlotPlan } from "../forward.ts";
+import { Access, alone, type Family, type Policy } from "../policy.ts";
+import { serveLines } from "./lines.ts";
+import { blockingPop, type Pop, popInKeyOrder, undoListMultiPop, undoListPop, undoSortedPop } from "./pops.ts";
+import { destroyGroup, StreamRead } from "./streams.ts";
+import { clientUnblock, serveUnblocking } from "./unblock.ts";
 
-export const blockingCommands: Family = { policies: {} };
+const IN_KEY_ORDER = "across slots the keys are tried one after another, in their order";
+
+function blocking(pop: Pop): Policy {
+  return {
+    class: "per slot",
+    note: pop.asMove ? "across slots it waits for the source, then moves as LMOVE does" : IN_KEY_ORDER,
+    // Without keys it is malformed, and cannot block.
+    plan: (invocation) => (invocation.keys.length === 0 ? oneSlotPlan(invocation) : null),
+    run: (invocation) => blockingPop(invocation, pop),
+    planInTransaction: oneSlotPlan,
+  };
+}
+
+const streamRead: Policy = {
+  class: "per slot",
+  note: "across slots each slot's streams are read separately",
+  plan: (invocation) => new StreamRead(invocation).plan(false),
+  run: (invocation) => new StreamRead(invocation).run(),
+  planInTransaction: (invocation) => new StreamRead(invocation).plan(true),
+};
+
+export const blockingCommands: Family = {
+  policies: {
+    blpop: blocking({ kind: "list", timeoutAt: -1, undo: undoListPop("LPUSH") }),
+    brpop: blocking({ kind: "list", timeoutAt: -1, undo: undoListPop("RPUSH") }),
+    blmpop: blocking({ kind: "list", timeoutAt: 1, undo: undoListMultiPop }),
+    bzpopmin: blocking({ kind: "zset", timeoutAt: -1, undo: undoSortedPop }),
+    bzpopmax: blocking({ kind: "zset", timeoutAt: -1, undo: undoSortedPop }),
+    bzmpop: blocking({ kind: "zset", timeoutAt: 1, undo: undoSortedPop }),
+    blmove: blocking({ kind: "list", timeoutAt: -1, asMove: (args) => ["LMOVE", ...args.slice(1, 5)] }),
+    brpoplpush: blocking({ kind: "list", timeoutAt: -1, asMove: (args) => ["RPOPLPUSH", args[1], args[2]] }),
+    lmpop: acrossSlots(popInKeyOrder, { note: IN_KEY_ORDER }),
+    zmpop: acrossSlots(popInKeyOrder, { note: IN_KEY_ORDER }),
+    xread: streamRead,
+    xreadgroup: streamRead,
+    "xgroup|destroy": { class: "exact", plan: destroyGroup },
+    "client|unblock": alone(clientUnblock, { access: Access.admin }),
+  },
+  start(proxy) {
+    serveLines(proxy);
+    serveUnblocking(proxy);
+  },
+};

@@ -1,0 +1,133 @@
+// Commands that take from the first of their lists or sorted sets that has something.
+import { REPEATABLE } from "../../backend/call.ts";
+import { reservedKey } from "../../keyspace/stored-names.ts";
+import { log } from "../../metrics/log.ts";
+import { nilArray, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { perform } from "../execute.ts";
+import { withUserNames } from "../forward.ts";
+import type { Invocation, Key } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import { blockOnLease } from "./leased.ts";
+import { awaitTurn, lineId, nextTicket } from "./lines.ts";
+import { isWrongType, park, withoutBlocking } from "./park.ts";
+import { millisecondsOf, type TimeoutArgument } from "./timeout.ts";
+import { Wait } from "./wait.ts";
+
+/** How one blocking command takes from a key, and how that is undone. */
+export interface Pop {
+  kind: "list" | "zset";
+  /** The timeout's index; -1 is the last argument. */
+  timeoutAt: number;
+  /** For a move: the command that does not block. Only its first key is waited for. */
+  asMove?(args: string[]): string[];
+  /** From what follows the key in the reply, the command that puts it back. */
+  undo?(invocation: Invocation, stored: Buffer, taken: Reply[]): (string | Buffer)[];
+}
+
+const PLAIN_TIMEOUT = /^\d{1,9}(\.\d{1,20})?$/;
+
+export function undoListPop(push: string): Pop["undo"] {
+  return (_, stored, [element]) => [push, stored, element.payload];
+}
+
+export const undoListMultiPop: Pop["undo"] = ({ args, keys }, stored, [elements]) => {
+  const push = isWord(args[keys[0].index + keys.length], "left") ? "LPUSH" : "RPUSH";
+  return [
+    push,
+    stored,
+    ...elements
+      .elements()
+      .map((element) => element.payload)
+      .reverse(),
+  ];
+};
+
+/** NX, because a score written since is newer. */
+export const undoSortedPop: Pop["undo"] = (_, stored, taken) => {
+  const pairs = taken[0].isAggregate ? taken[0].elements().map((pair) => pair.elements()) : [taken];
+  return ["ZADD", stored, "NX", ...pairs.flatMap(([member, score]) => [score.payload, member.payload])];
+};
+
+/** The same command with one key in place of all. */
+function forOneKey({ args, keys, command }: Invocation, stored: string): string[] {
+  const head = args.slice(0, keys[0].index);
+  if (command.name.endsWith("mpop")) head[head.length - 1] = "1";
+  return head.concat(stored, args.slice(keys[0].index + keys.length));
+}
+
+/** Throws the backend's error for bad arguments, by running the command on a key that never exists. */
+async function checkArguments(invocation: Invocation, pop: Pop, timeout: TimeoutArgument): Promise<void> {
+  const { args, keys } = invocation;
+  if (args.length === keys.length + 2 && PLAIN_TIMEOUT.test(args[timeout.index])) return;
+  const { slot } = keys[0];
+  const absent = reservedKey(slot, "absent");
+  const rehearsal = pop.asMove ? args.toSpliced(1, 2, absent, absent) : forOneKey(invocation, absent);
+  orThrow(await withoutBlocking(invocation, slot, rehearsal));
+}
+
+async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, timeout: TimeoutArgument): Promise<Reply> {
+  const { proxy, args } = invocation;
+  const keys = pop.asMove ? invocation.keys.slice(0, 1) : invocation.keys;
+  const ask = (name: string, key: Key): Promise<Reply> =>
+    proxy.backend.call(key.slot, [name, key.stored], invocation.callOptions(REPEATABLE));
+  const take = (key: Key): Promise<Reply> =>
+    pop.asMove
+      ? perform(invocation.derive(pop.asMove(args)))
+      : withoutBlocking(invocation, key.slot, forOneKey(invocation, key.stored));
+
+  const ticket = nextTicket();
+  const existing = keys.map((key) => ask("EXISTS", key));
+  await checkArguments(invocation, pop, timeout);
+  for (const [at, key] of keys.entries()) {
+    if (orThrow(await existing[at]).integer === 0) continue;
+    await awaitTurn(proxy, lineId(invocation, key, pop), ticket);
+    const reply = wait.interruption ?? (await take(key));
+    if (!reply.isNull) return reply;
+  }
+  return park(
+    invocation,
+    wait,
+    keys,
+    () => pop,
+    async (key) => {
+      const reply = await take(key);
+      if (!isWrongType(reply)) return reply.isNull ? null : reply;
+      // As in Redis, a waiter sleeps on when its key takes another type, but not when a move's destination has one.
+      return pop.asMove && (await ask("TYPE", key)).text === "list" ? reply : null;
+    },
+  );
+}
+
+async function putBack(invocation: Invocation, pop: Pop, reply: Reply): Promise<void> {
+  if (pop.undo === undefined || !reply.isAggregate) return;
+  const { backend, mapping } = invocation.proxy;
+  const [key, ...taken] = reply.elements();
+  const undo = pop.undo(invocation, key.payload, taken);
+  const outcome = await backend.call(mapping.slotOfStored(key.text), undo, invocation.callOptions());
+  if (outcome.isError) {
+    log.error({ key: key.text, cause: outcome.text }, "could not put back what was popped for a client that has left");
+  }
+}
+
+export function blockingPop(invocation: Invocation, pop: Pop): Promise<Reply> {
+  const { args, session } = invocation;
+  const timeout: TimeoutArgument = { index: (args.length + pop.timeoutAt) % args.length, unit: "seconds" };
+  return Wait.during(invocation, millisecondsOf(args, timeout), async (wait) => {
+    const reply = await (invocation.spansSlots
+      ? popAcrossSlots(invocation, pop, wait, timeout)
+      : blockOnLease(invocation, wait, invocation.storedArgs(), timeout));
+    if (session.closed) await putBack(invocation, pop, reply);
+    return withUserNames(invocation, reply);
+  });
+}
+
+/** LMPOP and ZMPOP across slots. */
+export async function popInKeyOrder(invocation: Invocation): Promise<Reply> {
+  const { proxy, keys, protocol } = invocation;
+  for (const { slot, stored } of keys) {
+    const reply = await proxy.backend.call(slot, forOneKey(invocation, stored), invocation.callOptions());
+    if (!reply.isNull) return withUserNames(invocation, reply);
+  }
+  return nilArray(protocol);
+}

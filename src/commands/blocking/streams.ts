@@ -1,0 +1,197 @@
+// XREAD and XREADGROUP, with or without BLOCK.
+import { MULTI_KEY, REPEATABLE } from "../../backend/call.ts";
+import { isNotRun, isOutcomeUnknown, outcomeUnknown } from "../../backend/failures.ts";
+import { aggregate, error, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { refuseCrossSlot } from "../cross-slot-refusal.ts";
+import { oneSlotPlan, withUserNames } from "../forward.ts";
+import type { Invocation, Key } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import type { Plan } from "../policy.ts";
+import { isAtLeast } from "../proxy-context.ts";
+import { blockOnLease } from "./leased.ts";
+import { awaitTurn, type Interest, lineId, nextTicket, stirEverywhere } from "./lines.ts";
+import { isWrongType, park, withoutBlocking } from "./park.ts";
+import { millisecondsOf, type TimeoutArgument } from "./timeout.ts";
+import { Wait } from "./wait.ts";
+
+const NEW_ENTRIES = ">";
+const PLAIN_ID = /^\d{1,19}(-\d{1,19})?$/;
+const STREAM_GONE = error("UNBLOCKED the stream key no longer exists");
+const GROUP_GONE = error("NOGROUP the consumer group this client was blocked on no longer exists");
+
+function interestOfGroup(group: string): Interest {
+  return { kind: `group ${group}`, needsKey: true };
+}
+
+export class StreamRead {
+  readonly #invocation: Invocation;
+  readonly #args: string[];
+  #timeout: TimeoutArgument | null = null;
+  #group: string | null = null;
+  #claims = false;
+
+  constructor(invocation: Invocation) {
+    const args = invocation.storedArgs();
+    this.#invocation = invocation;
+    this.#args = args;
+    for (let at = 1; at < args.length - 1 && !isWord(args[at], "streams"); at++) {
+      if (isWord(args[at], "block")) this.#timeout = { index: ++at, unit: "milliseconds" };
+      else if (isWord(args[at], "claim")) this.#claims = true;
+      else if (isWord(args[at], "group")) {
+        this.#group = args[at + 1];
+        at += 2;
+      }
+    }
+  }
+
+  /** For a read that neither blocks nor needs its groups checked first. */
+  plan(inTransaction: boolean): Plan | null {
+    const invocation = this.#invocation;
+    // Without keys it is malformed, and cannot block.
+    if (this.#timeout !== null && !inTransaction && invocation.keys.length > 0) return null;
+    if (!invocation.spansSlots) return oneSlotPlan(invocation);
+    if (this.#group !== null) return null;
+    const groups = this.#bySlot();
+    return {
+      parts: groups.map((keys) => ({
+        slot: keys[0].slot,
+        args: this.#argsFor(keys),
+        flags: invocation.command.callFlags | (keys.length > 1 ? MULTI_KEY : 0),
+      })),
+      merge: (replies) => withUserNames(invocation, this.#merge(groups, replies)),
+    };
+  }
+
+  async run(): Promise<Reply> {
+    const invocation = this.#invocation;
+    const timeout = this.#timeout;
+    if (timeout === null) return withUserNames(invocation, await this.#readAll());
+    return Wait.during(invocation, millisecondsOf(this.#args, timeout), async (wait) => {
+      if (this.#group === null) await this.#fixPositions();
+      const reply = await (invocation.spansSlots
+        ? this.#blockAcrossSlots(wait)
+        : blockOnLease(invocation, wait, this.#args, timeout));
+      return withUserNames(invocation, reply);
+    });
+  }
+
+  #idIndex(key: Key): number {
+    return key.index + this.#invocation.keys.length;
+  }
+
+  #bySlot(): Key[][] {
+    return [...Map.groupBy(this.#invocation.keys, (key) => key.slot).values()];
+  }
+
+  #argsFor(keys: Key[]): string[] {
+    return this.#args.slice(0, this.#invocation.keys[0].index).concat(
+      keys.map((key) => key.stored),
+      keys.map((key) => this.#args[this.#idIndex(key)]),
+    );
+  }
+
+  #ask(key: Key, args: string[]): Promise<Reply> {
+    return this.#invocation.proxy.backend.call(key.slot, args, this.#invocation.callOptions(REPEATABLE));
+  }
+
+  #read(keys: Key[]): Promise<Reply> {
+    return withoutBlocking(this.#invocation, keys[0].slot, this.#argsFor(keys));
+  }
+
+  /** Sent again later, `$` would skip whatever had been added meanwhile. */
+  async #fixPositions(): Promise<void> {
+    const open = this.#invocation.keys.filter((key) => this.#args[this.#idIndex(key)] === "$");
+    const lasts = await Promise.all(
+      open.map((key) => this.#ask(key, ["XREVRANGE", key.stored, "+", "-", "COUNT", "1"])),
+    );
+    lasts.forEach((last, at) => {
+      // The read itself reports a wrong type, after any fault in its arguments.
+      if (!isWrongType(last)) orThrow(last);
+      this.#args[this.#idIndex(open[at])] = last.elements()[0]?.elements()[0].text ?? "0-0";
+    });
+  }
+
+  /** Redis checks every stream before it delivers from any. A doubtful one is read alone, to get Redis's own error. */
+  async #checkGroups(group: string): Promise<void> {
+    const { keys } = this.#invocation;
+    const checks = await Promise.all(keys.map((key) => this.#ask(key, ["XPENDING", key.stored, group, "-", "+", "1"])));
+    for (const [at, key] of keys.entries()) {
+      const id = this.#args[this.#idIndex(key)];
+      if (isNotRun(checks[at])) orThrow(checks[at]);
+      if (!checks[at].isError && (id === NEW_ENTRIES || PLAIN_ID.test(id))) continue;
+      // Should it succeed after all, a read of history has delivered nothing.
+      const probe = this.#argsFor([key]).with(-1, id === NEW_ENTRIES ? "0" : id);
+      orThrow(await withoutBlocking(this.#invocation, key.slot, probe));
+    }
+  }
+
+  async #readAll(): Promise<Reply> {
+    if (this.#group !== null) await this.#checkGroups(this.#group);
+    const groups = this.#bySlot();
+    return this.#merge(groups, await Promise.all(groups.map((keys) => this.#read(keys))));
+  }
+
+  #merge(groups: Key[][], replies: Reply[]): Reply {
+    const { protocol, keys } = this.#invocation;
+    const failure = replies.find(isOutcomeUnknown) ?? replies.find((reply) => reply.isError);
+    if (!replies.some((reply) => reply.isAggregate)) return failure ?? replies[0];
+    if (failure !== undefined) {
+      if (this.#group === null || isOutcomeUnknown(failure)) return failure;
+      // What the other slots delivered is delivered for good, so it must reach the client. History can be read again.
+      if (keys.some((key) => this.#args[this.#idIndex(key)] !== NEW_ENTRIES)) {
+        return outcomeUnknown(`one stream failed (${failure.text}) while others were read, so for each stream`);
+      }
+    }
+    const found = new Map<Key, Reply[]>();
+    replies.forEach((reply, part) => {
+      const members = reply.elements();
+      let next = 0;
+      for (const key of groups[part]) {
+        const own = members.slice(next, next + (protocol === 3 ? 2 : 1));
+        if ((protocol === 3 ? own[0] : own[0]?.elements()[0])?.text !== key.stored) continue;
+        found.set(key, own);
+        next += own.length;
+      }
+    });
+    return aggregate(
+      protocol === 3 ? "%" : "*",
+      keys.flatMap((key) => found.get(key) ?? []),
+    );
+  }
+
+  async #blockAcrossSlots(wait: Wait): Promise<Reply> {
+    const invocation = this.#invocation;
+    const { proxy, keys, session, database } = invocation;
+    const group = this.#group;
+    if (this.#claims && isAtLeast(proxy.facts, "8.4.0")) {
+      return refuseCrossSlot(proxy, "only one node can time CLAIM with BLOCK", database, keys);
+    }
+    // A plain read takes nothing from other readers, so it has a line to itself.
+    const interestIn = (key: Key): Interest =>
+      group === null ? { kind: `reader ${session.id} ${key.index}` } : interestOfGroup(group);
+    if (group !== null) {
+      const ticket = nextTicket();
+      await Promise.all(keys.map((key) => awaitTurn(proxy, lineId(invocation, key, interestIn(key)), ticket)));
+    }
+    const reply = wait.interruption ?? (await this.#readAll());
+    return reply.isNull ? park(invocation, wait, keys, interestIn, (key) => this.#readOnWaking(key)) : reply;
+  }
+
+  async #readOnWaking(key: Key): Promise<Reply | null> {
+    const reply = await this.#read([key]);
+    if (reply.isNull || (this.#group === null && isWrongType(reply))) return null;
+    const lost = isWrongType(reply) || (reply.isError && reply.text.startsWith("NOGROUP"));
+    // Before 7.2, Redis has errors of its own for a stream or a group that goes while it is waited for.
+    if (!lost || isAtLeast(this.#invocation.proxy.facts, "7.2.0")) return reply;
+    return (await this.#ask(key, ["TYPE", key.stored])).text === "stream" ? GROUP_GONE : STREAM_GONE;
+  }
+}
+
+/** XGROUP DESTROY. The key watch does not report it, so the group's waiters are told here. */
+export function destroyGroup(invocation: Invocation): Plan | null {
+  const plan = oneSlotPlan(invocation);
+  if (plan === null || !invocation.proxy.facts.cluster) return plan;
+  const id = lineId(invocation, invocation.keys[0], interestOfGroup(invocation.args[3]));
+  return { parts: plan.parts, merge: ([reply]) => stirEverywhere(id).then(() => reply) };
+}

@@ -1,0 +1,25 @@
+import { error, integer } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import { Topic } from "../../threads/topic.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { Wait } from "./wait.ts";
+
+const unblocking = new Topic<{ id: number; as: "timeout" | "error" }, boolean>("unblock client");
+
+export function serveUnblocking({ sessions }: ProxyContext): void {
+  unblocking.serve(({ id, as }) => sessions.get(id)?.find(Wait)?.interrupt(as) ?? false);
+}
+
+export async function clientUnblock({ args }: Invocation): Promise<Reply> {
+  if (args.length > 4) {
+    return error(`ERR unknown subcommand or wrong number of arguments for '${args[1]}'. Try CLIENT HELP.`);
+  }
+  const as = isWord(args[3], "error") ? "error" : "timeout";
+  if (args.length === 4 && !isWord(args[3], as)) return error("ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR");
+  const id = parseInteger(args[2]);
+  if (id === null) return error("ERR value is not an integer or out of range");
+  return integer(Number((await unblocking.askWorkers({ id, as })).includes(true)));
+}
