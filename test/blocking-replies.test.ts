@@ -48,7 +48,12 @@ describe.each(backends)("$name", (backend) => {
       compare([
         ...["RPUSH @b 1 2 3 4 5 6 7", "RPUSH @c x y", "SET @s v", "ZADD @y 0.1 m inf n 3 o 4 p 5 q", "ZADD @z 1 m"],
         ...["BLPOP @a @b @c 0", "BRPOP @a @c @b 1.5", "BLPOP @a @a @b @b 1e1", "BLPOP @b @s 0", "BLPOP @a @s @b 0"],
-        ...["BLMPOP 0 2 @a @b RIGHT COUNT 2", "LMPOP 3 @a @c @b LEFT COUNT 9", "LMPOP 2 @a @c LEFT", "LMPOP 2 @s @b LEFT"],
+        ...[
+          "BLMPOP 0 2 @a @b RIGHT COUNT 2",
+          "LMPOP 3 @a @c @b LEFT COUNT 9",
+          "LMPOP 2 @a @c LEFT",
+          "LMPOP 2 @s @b LEFT",
+        ],
         ...["BZPOPMIN @a @y @z 0", "BZPOPMAX @a @y 0x1p1", "BZMPOP 0 2 @a @y MAX COUNT 2", "ZMPOP 2 @z @y MIN"],
         ...["ZMPOP 2 @a @z MIN", "BZPOPMIN @a @b 0", "BLMOVE @b @c LEFT RIGHT 0", "BRPOPLPUSH @b @s 0"],
         ...["BRPOPLPUSH @s @b 0", "BRPOPLPUSH @b @c 0", "LRANGE @c 0 -1", "EXISTS @b"],
@@ -64,9 +69,25 @@ describe.each(backends)("$name", (backend) => {
           `BRPOPLPUSH @b @c ${timeout}`,
           `XREAD BLOCK ${timeout.replace("807", "808")} STREAMS @a @c $ $`,
         ]),
-        ...["BLMPOP 0 0 @a LEFT", "BLMPOP 0 3 @a @b LEFT", "BLMPOP 0 9 @a @b LEFT", "BLMPOP 0 2 @a @b UP", "BLMPOP x 2 @a @b UP"],
-        ...["BLMPOP 0 2 @a @c LEFT COUNT 0", "BZMPOP 0 2 @a @c MIN COUNT", "LMPOP 2 @a @b LEFT COUNT -1", "ZMPOP 2 @a @b LEFT"],
-        ...["BLMOVE @a @c UP LEFT 0", "BLMOVE @b @c LEFT LEFT -1", "XREAD BLOCK 0 STREAMS @a @c 0", "XREAD BLOCK 0 COUNT 1"],
+        ...[
+          "BLMPOP 0 0 @a LEFT",
+          "BLMPOP 0 3 @a @b LEFT",
+          "BLMPOP 0 9 @a @b LEFT",
+          "BLMPOP 0 2 @a @b UP",
+          "BLMPOP x 2 @a @b UP",
+        ],
+        ...[
+          "BLMPOP 0 2 @a @c LEFT COUNT 0",
+          "BZMPOP 0 2 @a @c MIN COUNT",
+          "LMPOP 2 @a @b LEFT COUNT -1",
+          "ZMPOP 2 @a @b LEFT",
+        ],
+        ...[
+          "BLMOVE @a @c UP LEFT 0",
+          "BLMOVE @b @c LEFT LEFT -1",
+          "XREAD BLOCK 0 STREAMS @a @c 0",
+          "XREAD BLOCK 0 COUNT 1",
+        ],
         ...["XREAD BLOCK 0 STREAMS @a @c 0 x", "XREAD BLOCK 0 STREAMS @a @b $ $", "XREAD NOACK STREAMS @a @c 0 0"],
         ...["XREADGROUP COUNT 1 BLOCK 0 STREAMS @a @c > >", "XREAD GROUP g c STREAMS @a @c 0 0", "LLEN @b"],
         ...["CLIENT UNBLOCK x", "CLIENT UNBLOCK 999999", "CLIENT UNBLOCK 1 soon", "CLIENT UNBLOCK 1 error 2"],
@@ -75,8 +96,17 @@ describe.each(backends)("$name", (backend) => {
     test("streams are read in key order, and a fault in one delivers from none", () =>
       compare([
         ...["XADD @a 1-1 f v", "XADD @a 2-1 f v", "XADD @b 1-1 f w", "XADD @d 3-1 f x", "SET @s v"],
-        ...["XREAD STREAMS @b @c @a @b 0 0 1-1 0", "XREAD COUNT 1 BLOCK 0 STREAMS @a @d @b 0 $ 0", "XREAD STREAMS @a @b $ $"],
-        ...["XREAD STREAMS @a @s 0 0", "XGROUP CREATE @a g 0", "XREADGROUP GROUP g c STREAMS @a @b > >", "XGROUP CREATE @b g 0"],
+        ...[
+          "XREAD STREAMS @b @c @a @b 0 0 1-1 0",
+          "XREAD COUNT 1 BLOCK 0 STREAMS @a @d @b 0 $ 0",
+          "XREAD STREAMS @a @b $ $",
+        ],
+        ...[
+          "XREAD STREAMS @a @s 0 0",
+          "XGROUP CREATE @a g 0",
+          "XREADGROUP GROUP g c STREAMS @a @b > >",
+          "XGROUP CREATE @b g 0",
+        ],
         ...["XREADGROUP GROUP g c STREAMS @a @b > $", "XREADGROUP GROUP g c STREAMS @a @b > 1-x", "XPENDING @a g"],
         ...["XREADGROUP GROUP g c STREAMS @a @s > >", "XREADGROUP GROUP g c COUNT 1 BLOCK 0 STREAMS @b @a > >"],
         ...["XREADGROUP GROUP g c STREAMS @b @a 0 >", "XREADGROUP GROUP g c STREAMS @b @a > >", "XGROUP DESTROY @a g"],
@@ -85,16 +115,40 @@ describe.each(backends)("$name", (backend) => {
 
     test("inside MULTI nothing blocks", () =>
       compare([
-        ...["RPUSH @b 1 2", "XADD @x 1-1 f v", "XGROUP CREATE @x g $", "XGROUP CREATE @w g $ MKSTREAM", "MULTI", "BLPOP @a @b 0"],
-        ...["BRPOPLPUSH @b @c 0", "BLPOP @a @b 0", "BLMOVE @a @b LEFT LEFT 0", "BZPOPMIN @a @b 0", "BLMPOP 0 2 @a @c LEFT"],
-        ...["XREAD BLOCK 0 STREAMS @x @a $ $", "XREAD BLOCK 0 STREAMS @a @x 0 0", "BLPOP @a @b -1", "LMPOP 2 @a @b LEFT"],
+        ...[
+          "RPUSH @b 1 2",
+          "XADD @x 1-1 f v",
+          "XGROUP CREATE @x g $",
+          "XGROUP CREATE @w g $ MKSTREAM",
+          "MULTI",
+          "BLPOP @a @b 0",
+        ],
+        ...[
+          "BRPOPLPUSH @b @c 0",
+          "BLPOP @a @b 0",
+          "BLMOVE @a @b LEFT LEFT 0",
+          "BZPOPMIN @a @b 0",
+          "BLMPOP 0 2 @a @c LEFT",
+        ],
+        ...[
+          "XREAD BLOCK 0 STREAMS @x @a $ $",
+          "XREAD BLOCK 0 STREAMS @a @x 0 0",
+          "BLPOP @a @b -1",
+          "LMPOP 2 @a @b LEFT",
+        ],
         ...["XREADGROUP GROUP g c BLOCK 0 STREAMS @x @w > >", "EXEC"],
       ]));
 
     test("a timeout gives a null, and the commands behind it run", async () => {
       await pair.reference.call("CONFIG", "SET", "hz", 500);
       for (const node of pair.backend.nodes) await node.call("CONFIG", "SET", "hz", 500);
-      await compare(["BLPOP @a @b 0.001", "BRPOPLPUSH @a @b .002", "BZMPOP 0.001 2 @a @b MIN", "XREAD BLOCK 1 STREAMS @a @b $ 0", "PING"]);
+      await compare([
+        "BLPOP @a @b 0.001",
+        "BRPOPLPUSH @a @b .002",
+        "BZMPOP 0.001 2 @a @b MIN",
+        "XREAD BLOCK 1 STREAMS @a @b $ 0",
+        "PING",
+      ]);
     });
 
     test.each([db === 0 ? 2 : 3])("waiters wake as in Redis, in RESP%d", async (protocol) => {
@@ -105,9 +159,14 @@ describe.each(backends)("$name", (backend) => {
       await wake([], ["BZPOPMIN @a @b 0", "BZMPOP 0 2 @a @b MAX"], ["ZADD @b 1.5 x 2 y 3 z"]);
       await wake([], ["BLPOP @a @b 0"], ["SET @b text", "DEL @b", "RPUSH @b 1"]);
       await wake(["SET @c text"], ["BRPOPLPUSH @a @c 0", "BLMOVE @a @b LEFT LEFT 0", "BLPOP @b @d 0"], ["RPUSH @a 1"]);
-      await wake(["XADD @b 1-1 f old"], ["XREAD BLOCK 0 STREAMS @a @b $ $", "XREAD BLOCK 0 STREAMS @b @c 1-1 0"], ["XADD @b 2-1 f new"]);
+      await wake(
+        ["XADD @b 1-1 f old"],
+        ["XREAD BLOCK 0 STREAMS @a @b $ $", "XREAD BLOCK 0 STREAMS @b @c 1-1 0"],
+        ["XADD @b 2-1 f new"],
+      );
       await wake(groups, [read("x"), read("y")], ["XADD @b 1-1 f v", "XADD @b 2-1 f v"]);
-      for (const loss of ["XGROUP DESTROY @b g", "DEL @b", "SET @b text"]) await wake(groups, [read("x"), read("y")], [loss]);
+      for (const loss of ["XGROUP DESTROY @b g", "DEL @b", "SET @b text"])
+        await wake(groups, [read("x"), read("y")], [loss]);
     });
   });
 

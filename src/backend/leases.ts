@@ -1,6 +1,7 @@
 import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
 import { ErrorReply, error } from "../resp/replies.ts";
 import type { Protocol } from "../resp/reply.ts";
+import { Topic } from "../threads/topic.ts";
 import type { Backend } from "./backend.ts";
 import { laneOf } from "./call.ts";
 import type { Node } from "./node.ts";
@@ -8,10 +9,21 @@ import { PrivateLink } from "./private-link.ts";
 
 /** An idle link is closed after one to two of these. */
 const IDLE_MS = 500;
+/** A link takes its place on a node before it can ask how full that is, so a worker opens few at a time. */
+const OPENING_AT_ONCE = 8;
+
+/** By the shard's index. */
+const closeIdle = new Topic<number, void>("close idle leases");
+
+/** The links that one worker is opening to one node, and those that wait to be. */
+interface Gate {
+  opening: number;
+  waiting: Set<() => void>;
+}
 
 /** Connections left free on a node, so that shared links, probes and operators can always connect. */
 function reserveOf(node: Node): number {
-  return Math.min(node.view.maxClients >> 1, 24 + 8 * node.context.settings.workers);
+  return Math.min(node.view.maxClients >> 1, 24 + (OPENING_AT_ONCE + 4) * node.context.settings.workers);
 }
 
 /** Private links for clients, pooled, and capped for each shard over all workers. */
@@ -19,12 +31,14 @@ export class Leases {
   readonly #backend: Backend;
   /** The cell that counts each leased link. */
   readonly #leased = new Map<PrivateLink, number>();
+  readonly #gates = new WeakMap<Node, Gate>();
   #idle: PrivateLink[] = [];
   #stale = new Set<PrivateLink>();
 
   constructor(backend: Backend) {
     this.#backend = backend;
     setInterval(() => this.#closeStale(), IDLE_MS);
+    closeIdle.serve((shardIndex) => this.#closeIdle(shardIndex));
   }
 
   /**
@@ -34,7 +48,7 @@ export class Leases {
   async acquire(node: Node, protocol: Protocol, backendDatabase: number): Promise<PrivateLink> {
     const lane = laneOf(protocol, backendDatabase);
     const at = this.#idle.findLastIndex((link) => link.node === node && link.lane === lane && !link.closed);
-    const link = at < 0 ? await this.#open(node, protocol, backendDatabase) : this.#idle.splice(at, 1)[0];
+    const link = at < 0 ? await this.#openInTurn(node, protocol, backendDatabase) : this.#idle.splice(at, 1)[0];
     this.#stale.delete(link);
     if (link.closed) return link;
     const cell = shardCell(node.shard.index, ShardCount.leases);
@@ -57,16 +71,33 @@ export class Leases {
     return this.#leased.delete(link);
   }
 
+  async #openInTurn(node: Node, protocol: Protocol, database: number): Promise<PrivateLink> {
+    const gate = this.#gates.getOrInsertComputed(node, () => ({ opening: 0, waiting: new Set() }));
+    if (gate.opening < OPENING_AT_ONCE) gate.opening++;
+    else await new Promise<void>((resolve) => gate.waiting.add(resolve));
+    let unreachable = false;
+    try {
+      const link = await this.#open(node, protocol, database);
+      unreachable = link.closed;
+      return link;
+    } finally {
+      gate.opening--;
+      for (const admit of gate.waiting) {
+        // In front of a frozen node, each batch would wait out a timeout of its own.
+        if (gate.opening >= OPENING_AT_ONCE && !unreachable) break;
+        gate.opening++;
+        gate.waiting.delete(admit);
+        admit();
+      }
+    }
+  }
+
   async #open(node: Node, protocol: Protocol, database: number): Promise<PrivateLink> {
     const { counters, settings } = node.context;
     const cell = shardCell(node.shard.index, ShardCount.pooled_links);
     const room = node.view.maxClients > 0 ? node.view.maxClients - reserveOf(node) : Number.POSITIVE_INFINITY;
     const cap = Math.min(settings.max_backend_connections, room);
-    if (counters.total(cell) >= cap) {
-      const spare = this.#idle.find((link) => link.node.shard === node.shard && !link.closed);
-      spare?.close();
-      await spare?.ended;
-    }
+    if (counters.total(cell) >= cap) await closeIdle.askWorkers(node.shard.index);
     // Counted before the check, so that two workers cannot both take the last place.
     counters.add(cell);
     if (counters.total(cell) > cap) {
@@ -86,6 +117,13 @@ export class Leases {
       throw refusal(node, "its maxclients");
     }
     return link;
+  }
+
+  async #closeIdle(shardIndex: number): Promise<void> {
+    const spares = this.#idle.filter((link) => link.node.shard.index === shardIndex);
+    this.#idle = this.#idle.filter((link) => link.node.shard.index !== shardIndex);
+    for (const link of spares) link.close();
+    await Promise.all(spares.map((link) => link.ended));
   }
 
   #closeStale(): void {

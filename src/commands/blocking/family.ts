@@ -1,7 +1,15 @@
 import { acrossSlots, oneSlotPlan } from "../forward.ts";
 import { Access, alone, type Family, type Policy } from "../policy.ts";
 import { serveLines } from "./lines.ts";
-import { blockingPop, type Pop, popInKeyOrder, undoListMultiPop, undoListPop, undoSortedPop } from "./pops.ts";
+import {
+  blockingPop,
+  type Pop,
+  popInKeyOrder,
+  popInTransaction,
+  undoListMultiPop,
+  undoListPop,
+  undoSortedPop,
+} from "./pops.ts";
 import { destroyGroup, StreamRead } from "./streams.ts";
 import { clientUnblock, serveUnblocking } from "./unblock.ts";
 
@@ -15,6 +23,7 @@ function blocking(pop: Pop): Policy {
     plan: (invocation) => (invocation.keys.length === 0 ? oneSlotPlan(invocation) : null),
     run: (invocation) => blockingPop(invocation, pop),
     planInTransaction: oneSlotPlan,
+    runInTransaction: (invocation) => popInTransaction(invocation, pop),
   };
 }
 
@@ -22,8 +31,9 @@ const streamRead: Policy = {
   class: "per slot",
   note: "across slots each slot's streams are read separately",
   plan: (invocation) => new StreamRead(invocation).plan(false),
-  run: (invocation) => new StreamRead(invocation).run(),
+  run: (invocation) => new StreamRead(invocation).run(false),
   planInTransaction: (invocation) => new StreamRead(invocation).plan(true),
+  runInTransaction: (invocation) => new StreamRead(invocation).run(true),
 };
 
 export const blockingCommands: Family = {

@@ -2,7 +2,7 @@
 import { REPEATABLE } from "../../backend/call.ts";
 import { reservedKey } from "../../keyspace/stored-names.ts";
 import { log } from "../../metrics/log.ts";
-import { nilArray, orThrow } from "../../resp/replies.ts";
+import { nil, nilArray, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { perform } from "../execute.ts";
 import { withUserNames } from "../forward.ts";
@@ -49,6 +49,10 @@ export const undoSortedPop: Pop["undo"] = (_, stored, taken) => {
   return ["ZADD", stored, "NX", ...pairs.flatMap(([member, score]) => [score.payload, member.payload])];
 };
 
+function timeoutOf({ args }: Invocation, { timeoutAt }: Pop): TimeoutArgument {
+  return { index: (args.length + timeoutAt) % args.length, unit: "seconds" };
+}
+
 /** The same command with one key in place of all. */
 function forOneKey({ args, keys, command }: Invocation, stored: string): string[] {
   const head = args.slice(0, keys[0].index);
@@ -81,7 +85,7 @@ async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, time
   await checkArguments(invocation, pop, timeout);
   for (const [at, key] of keys.entries()) {
     if (orThrow(await existing[at]).integer === 0) continue;
-    await awaitTurn(proxy, lineId(invocation, key, pop), ticket);
+    if (!wait.over) await awaitTurn(proxy, lineId(invocation, key, pop), ticket);
     const reply = wait.interruption ?? (await take(key));
     if (!reply.isNull) return reply;
   }
@@ -112,7 +116,7 @@ async function putBack(invocation: Invocation, pop: Pop, reply: Reply): Promise<
 
 export function blockingPop(invocation: Invocation, pop: Pop): Promise<Reply> {
   const { args, session } = invocation;
-  const timeout: TimeoutArgument = { index: (args.length + pop.timeoutAt) % args.length, unit: "seconds" };
+  const timeout = timeoutOf(invocation, pop);
   return Wait.during(invocation, millisecondsOf(args, timeout), async (wait) => {
     const reply = await (invocation.spansSlots
       ? popAcrossSlots(invocation, pop, wait, timeout)
@@ -130,4 +134,12 @@ export async function popInKeyOrder(invocation: Invocation): Promise<Reply> {
     if (!reply.isNull) return withUserNames(invocation, reply);
   }
   return nilArray(protocol);
+}
+
+/** A blocking pop across slots, inside MULTI. */
+export function popInTransaction(invocation: Invocation, pop: Pop): Promise<Reply> {
+  return Wait.during(invocation, 0, async (wait) => {
+    const reply = await popAcrossSlots(invocation, pop, wait, timeoutOf(invocation, pop));
+    return reply.isNull && pop.asMove ? nil(invocation.protocol) : withUserNames(invocation, reply);
+  });
 }

@@ -63,10 +63,10 @@ export class StreamRead {
     };
   }
 
-  async run(): Promise<Reply> {
+  async run(inTransaction: boolean): Promise<Reply> {
     const invocation = this.#invocation;
     const timeout = this.#timeout;
-    if (timeout === null) return withUserNames(invocation, await this.#readAll());
+    if (timeout === null || inTransaction) return withUserNames(invocation, await this.#readAll());
     return Wait.during(invocation, millisecondsOf(this.#args, timeout), async (wait) => {
       if (this.#group === null) await this.#fixPositions();
       const reply = await (invocation.spansSlots
