@@ -57,7 +57,9 @@ function timeoutOf({ args }: Invocation, { timeoutAt }: Pop): TimeoutArgument {
 function forOneKey({ args, keys, command }: Invocation, stored: string): string[] {
   const head = args.slice(0, keys[0].index);
   if (command.name.endsWith("mpop")) head[head.length - 1] = "1";
-  return head.concat(stored, args.slice(keys[0].index + keys.length));
+  const tail = args.slice(keys[0].index + keys.length);
+  // With nothing behind its keys it is a syntax error, and must not become a wrong count of arguments.
+  return head.concat(stored, tail.length > 0 ? tail : "");
 }
 
 /** Throws the backend's error for bad arguments, by running the command on a key that never exists. */
