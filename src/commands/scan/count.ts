@@ -1,40 +1,100 @@
 // DBSIZE, KEYS and RANDOMKEY, where the backend's own would show more than one database, or only one shard.
 import { REPEATABLE } from "../../backend/call.ts";
-import { RECORD_KEY, RECORD_SLOT } from "../../keyspace/stored-names.ts";
-import { array, integer, orThrow } from "../../resp/replies.ts";
-import type { Reply } from "../../resp/reply.ts";
+import { bulk, encoded, integer, nil } from "../../resp/replies.ts";
+import { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
+import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { askEveryShard } from "../server/every-shard.ts";
+import { askShard, readShard, shardsWithData } from "../server/every-shard.ts";
+import { sum } from "../server/info-merge.ts";
 import { requireWholeDatabase, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
-export async function countReserved({ backend }: ProxyContext, backendDatabase: number): Promise<number> {
-  if (backendDatabase !== 0) return 0;
-  return orThrow(await backend.call(RECORD_SLOT, ["EXISTS", RECORD_KEY], { flags: REPEATABLE })).integer;
+/** Rounds of blind draws, by size, before RANDOMKEY takes its database for too small a part of the keys. */
+const DRAWS = [1, 16, 256];
+
+/** Whether, by the record as last read, the backend's own counts are each of one database. */
+export function countsAreSeparate({ mapping, record }: ProxyContext): boolean {
+  return mapping.layout.native || record.state.databasesInUse.length === 0;
+}
+
+/** A database is recorded before its first write, so a read of the record after a count vouches for that count. */
+export async function countsWereSeparate(proxy: ProxyContext): Promise<boolean> {
+  if (proxy.mapping.layout.native) return true;
+  return proxy.record.refresh().then(
+    () => countsAreSeparate(proxy),
+    () => false,
+  );
 }
 
 export async function dbsize(invocation: Invocation): Promise<Reply> {
   const { proxy, names } = invocation;
   requireWholeDatabase(invocation);
-  if (proxy.mapping.layout.native || (invocation.database === 0 && proxy.record.state.databasesInUse.length === 0)) {
-    const sizes = await askEveryShard(proxy.backend, ["DBSIZE"], { database: names.backendDatabase });
-    return integer(
-      sizes.reduce((sum, size) => sum + size.integer, 0) - (await countReserved(proxy, names.backendDatabase)),
+  if (countsAreSeparate(proxy) && names.backendDatabase === invocation.database) {
+    const options = { database: names.backendDatabase, flags: REPEATABLE };
+    const sizes = await sizesWithoutReserved(proxy, names.backendDatabase, (shard, args) =>
+      readShard(invocation, shard, args, options),
     );
+    if (await countsWereSeparate(proxy)) return integer(sum(sizes));
   }
   let count = 0;
   await walk(proxy.backend, selectKeys(invocation), {
-    visit: (found) => (count += found.length),
-    restart: () => (count = 0),
+    visit(found) {
+      count += found.length;
+    },
+    restart() {
+      count = 0;
+    },
   });
   return integer(count);
 }
 
 export async function keys(invocation: Invocation): Promise<Reply> {
   const found = new Set<string>();
+  // Encoded as they come, since doing a million at the end would hold up the worker's other clients.
+  const pieces: Reply[] = [];
   await walk(invocation.proxy.backend, selectKeys(invocation, invocation.args[1]), {
-    visit: (names) => names.map((name) => found.add(name)),
+    visit(names) {
+      const fresh = names.filter((name) => !found.has(name) && found.add(name));
+      if (fresh.length > 0) pieces.push(encoded(fresh.map((name) => `$${name.length}\r\n${name}\r\n`).join("")));
+    },
   });
-  return array([...found]);
+  return Reply.joined(encoded(`*${found.size}\r\n`), pieces);
+}
+
+function weightedIndex(weights: number[]): number {
+  let left = Math.random() * sum(weights);
+  for (const [index, weight] of weights.entries()) {
+    left -= weight;
+    if (left < 0) return index;
+  }
+  return 0;
+}
+
+export async function randomkey(invocation: Invocation): Promise<Reply> {
+  const { backend } = invocation.proxy;
+  const selection = selectKeys(invocation);
+  const options = { database: selection.backendDatabase, flags: REPEATABLE };
+  const shards = shardsWithData(backend);
+  const sizes = await Promise.all(
+    shards.map(async (shard) => (await askShard(backend, shard, ["DBSIZE"], options)).integer),
+  );
+  const draw = async (): Promise<string | null> => {
+    const reply = await askShard(backend, shards[weightedIndex(sizes)], ["RANDOMKEY"], options);
+    return reply.isNull ? null : selection.nameOf(reply.text);
+  };
+  for (const length of DRAWS.filter((draws) => draws <= sum(sizes))) {
+    const name = (await Promise.all(Array.from({ length }, draw))).find((drawn) => drawn !== null);
+    if (name !== undefined) return bulk(name);
+  }
+  let chosen = nil(invocation.protocol);
+  let seen = 0;
+  await walk(backend, selection, {
+    visit(names) {
+      seen += names.length;
+      const at = Math.floor(Math.random() * seen);
+      if (at < names.length) chosen = bulk(names[at]);
+    },
+  });
+  return chosen;
 }

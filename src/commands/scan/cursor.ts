@@ -1,12 +1,15 @@
 // A cursor holds a node's own cursor, and a tag that tells where that is valid. It is always below 2^53.
 import { ErrorReply, error } from "../../resp/replies.ts";
+import { isAtLeast, type ServerFacts } from "../proxy-context.ts";
 
 /** No hash table has a cursor this large, so nothing can be assumed about one. */
 const OPAQUE = 1n << 48n;
 
-/** As Redis reads one. */
-export function parseCursor(text: string): bigint {
-  if (!/^([+-]?\d{1,20})?$/.test(text) || BigInt(text) >= 1n << 64n) throw new ErrorReply(error("ERR invalid cursor"));
+/** As Redis reads one. Before 7.4 it let a negative number wrap round. */
+export function parseCursor(facts: ServerFacts, text: string): bigint {
+  const strict = facts.server === "valkey" || isAtLeast(facts, "7.4.0");
+  if (!(strict ? /^\+?\d{1,20}$/ : /^([+-]?\d{1,20})?$/).test(text) || BigInt(text) >= 1n << 64n)
+    throw new ErrorReply(error("ERR invalid cursor"));
   return BigInt.asUintN(64, BigInt(text));
 }
 
@@ -49,3 +52,6 @@ export class CursorFormat {
     return nodeCursor < OPAQUE ? BigInt.asUintN(this.#nodeBits, nodeCursor) : 0n;
   }
 }
+
+/** For a scan that stays on one node, whose run id is the identity. */
+export const ONE_NODE = new CursorFormat(22, 31);

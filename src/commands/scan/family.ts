@@ -1,17 +1,30 @@
 // Commands over a whole database, and scans within one key.
-import { alone, type Family } from "../policy.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import { alone, type Family, type Policy } from "../policy.ts";
 import { passThrough } from "../server/every-shard.ts";
-import { dbsize, keys } from "./count.ts";
-import { flushall, flushdb } from "./flush.ts";
-import { iscan, scan } from "./scan.ts";
+import { dbsize, keys, randomkey } from "./count.ts";
+import { flushall, flushdb, swapdb } from "./flush.ts";
+import { keyScan } from "./key-scan.ts";
+import { iscan, scan, scanInTransaction } from "./scan.ts";
+
+/** A standalone with its own databases serves it itself. Anywhere else `run` does. */
+function wholeDatabase(run: (invocation: Invocation) => Reply | Promise<Reply>, traits: Partial<Policy> = {}): Policy {
+  return { class: "per slot", plan: passThrough, run, ...traits };
+}
 
 export const scanCommands: Family = {
   policies: {
-    scan: alone(scan),
+    scan: alone(scan, { planInTransaction: scanInTransaction }),
     iscan: alone(iscan, { arity: -3, note: "scans one shard, in the client's database" }),
-    keys: alone(keys, { class: "per slot", plan: passThrough }),
-    dbsize: alone(dbsize, { class: "per slot", plan: passThrough }),
-    flushdb: alone(flushdb, { class: "per slot", plan: passThrough }),
-    flushall: alone(flushall, { class: "per slot", plan: passThrough }),
+    hscan: keyScan,
+    sscan: keyScan,
+    zscan: keyScan,
+    keys: wholeDatabase(keys),
+    dbsize: wholeDatabase(dbsize, { note: "scans, once a prefixed database is in use" }),
+    randomkey: wholeDatabase(randomkey, { class: "exact" }),
+    flushdb: wholeDatabase(flushdb, { note: "deletes key by key, once a prefixed database is in use" }),
+    flushall: wholeDatabase(flushall),
+    swapdb: wholeDatabase(swapdb, { class: "refused", note: "exact on a standalone backend with its own databases" }),
   },
 };

@@ -2,10 +2,11 @@
 import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
-import { ErrorReply, OK, orThrow } from "../../resp/replies.ts";
+import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
+import { cancelMovesInto } from "../moves/reserved-keys.ts";
 import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
 import { readEra } from "./era.ts";
 import { requireWholeDatabase, selectKeys } from "./selection.ts";
@@ -15,7 +16,8 @@ import { walk } from "./walk.ts";
 const MOST_KEYS_TO_CHECK = 1_000_000;
 
 // Only the node can know, at the instant of the flush, that no other database has just been given a key there.
-const FLUSH_IF_ALONE = `if redis.call('DBSIZE') > ${MOST_KEYS_TO_CHECK} then return 0 end
+const FLUSH_IF_ALONE = `-- ${MARKER}flush
+if redis.call('DBSIZE') > ${MOST_KEYS_TO_CHECK} then return 0 end
 local record
 for _, key in ipairs(redis.call('KEYS', '${MARKER}[^p][^0]*')) do
   if key ~= '${RECORD_KEY}' then return 0 end
@@ -71,6 +73,10 @@ async function flushing(invocation: Invocation, flush: () => Promise<unknown>): 
   return OK;
 }
 
+export function swapdb(): Reply {
+  return error("ERR SWAPDB is not available through the proxy: it cannot swap two databases at one instant here");
+}
+
 export function flushall(invocation: Invocation): Promise<Reply> {
   const { conflict } = invocation.proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
@@ -81,6 +87,7 @@ export function flushdb(invocation: Invocation): Promise<Reply> {
   const { args, proxy, database } = invocation;
   requireWholeDatabase(invocation);
   return flushing(invocation, async () => {
+    await cancelMovesInto(proxy, database);
     if (proxy.mapping.layout.native) return flushShards(invocation, args);
     const mayBeAlone = database === 0 && proxy.record.state.databasesInUse.length === 0;
     if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)]))) return;

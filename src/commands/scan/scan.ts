@@ -3,102 +3,25 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
-import { array, ErrorReply } from "../../resp/replies.ts";
+import { array } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { parseInteger } from "../../resp/request-reader.ts";
 import type { Invocation } from "../invocation.ts";
-import { isWord } from "../key-positions.ts";
+import type { Plan } from "../policy.ts";
 import { perWorker } from "../proxy-context.ts";
-import { askShard, NOT_AN_INTEGER, nodeAt, SYNTAX_ERROR } from "../server/every-shard.ts";
-import { CursorFormat, parseCursor } from "./cursor.ts";
+import { askShard, nodeAt } from "../server/every-shard.ts";
+import { CursorFormat, ONE_NODE, parseCursor } from "./cursor.ts";
 import { type Era, readEra, runIdIn } from "./era.ts";
-import { STEP, scanShard } from "./node-scan.ts";
-import { type Selection, selectKeys } from "./selection.ts";
+import { type Harvest, parseScanOptions, startHarvest } from "./harvest.ts";
+import { witnessedPlan } from "./key-scan.ts";
+import { readPage, scanArguments } from "./node-scan.ts";
 import { locateSlot, readSlots } from "./slot-scan.ts";
 
 /** In a cluster the lowest bit tells these apart: 0 for BY_SHARD, and 1 for a slot (14 bits) and then IN_SLOT. */
 const BY_SHARD = new CursorFormat(22, 30);
 const IN_SLOT = new CursorFormat(12, 26);
-export const ONE_NODE = new CursorFormat(22, 31);
-
-/** How many keys one call looks at, beyond its COUNT, in search of some to return. */
-const EXTRA_EFFORT = 10 * STEP;
-const MAX_COUNT = 2 ** 31;
 
 /** Saves asking every shard at each step. Only the check at a scan's end has to be fresh. */
 const lastEra = perWorker((): { era: Era | null } => ({ era: null }));
-
-/** One call's findings. It asks for more at a time when few of the keys turn out to be wanted. */
-class Harvest {
-  readonly #backend: Backend;
-  readonly #batches: string[][] = [];
-  readonly #count: number;
-  readonly #effort: number;
-  #found = 0;
-  #examined = 0;
-
-  constructor(
-    { proxy }: Invocation,
-    readonly selection: Selection,
-    count: number,
-  ) {
-    this.#backend = proxy.backend;
-    this.#count = count;
-    this.#effort = proxy.mapping.transparent ? count : count + EXTRA_EFFORT;
-  }
-
-  get enough(): boolean {
-    return this.#found >= this.#count || this.#examined >= this.#effort;
-  }
-
-  get nextCount(): number {
-    const missing = Math.max(1, this.#count - this.#found);
-    const needed = Math.ceil((missing * this.#examined) / Math.max(1, this.#found));
-    return Math.max(missing, Math.min(needed, STEP));
-  }
-
-  add(names: string[], examined: number): void {
-    this.#batches.push(names);
-    this.#found += names.length;
-    this.#examined += examined;
-  }
-
-  /** Returns the node's cursor, which is 0 at the shard's end. */
-  async scan(shard: Shard, from: bigint, format: CursorFormat, selection = this.selection): Promise<bigint> {
-    for (let cursor = from; ; ) {
-      const count = this.enough ? STEP : this.nextCount;
-      const page = await scanShard(this.#backend, shard, selection, cursor, count);
-      cursor = page.cursor;
-      this.add(page.names, cursor === 0n ? page.names.length : count);
-      if (cursor === 0n || (this.enough && format.canPause(from, cursor))) return cursor;
-    }
-  }
-
-  reply(cursor: bigint): Reply {
-    return array([String(cursor), array([...new Set(this.#batches.flat())])]);
-  }
-}
-
-export function parseScanOptions(invocation: Invocation, from: number): { selection: Selection; count: number } {
-  const { args } = invocation;
-  let pattern = "*";
-  let type: string | null = null;
-  let count: number | null = 10;
-  for (let at = from; at < args.length; at += 2) {
-    if (at + 1 === args.length) throw new ErrorReply(SYNTAX_ERROR);
-    if (isWord(args[at], "match")) pattern = args[at + 1];
-    else if (isWord(args[at], "type")) type = args[at + 1];
-    else if (isWord(args[at], "count")) count = parseInteger(args[at + 1]);
-    else throw new ErrorReply(SYNTAX_ERROR);
-    if (count === null || count < 1) throw new ErrorReply(count === null ? NOT_AN_INTEGER : SYNTAX_ERROR);
-  }
-  return { selection: selectKeys(invocation, pattern, type), count: Math.min(count, MAX_COUNT) };
-}
-
-function startHarvest(invocation: Invocation, optionsAt: number): Harvest {
-  const { selection, count } = parseScanOptions(invocation, optionsAt);
-  return new Harvest(invocation, selection, count);
-}
 
 function slotCursor(slot: number, within = 0n): bigint {
   return (((within << 14n) | BigInt(slot)) << 1n) | 1n;
@@ -173,7 +96,7 @@ async function scanOneShard(backend: Backend, shard: Shard, harvest: Harvest, cu
 
 export async function scan(invocation: Invocation): Promise<Reply> {
   const { backend, facts } = invocation.proxy;
-  const cursor = parseCursor(invocation.args[1]);
+  const cursor = parseCursor(facts, invocation.args[1]);
   const harvest = startHarvest(invocation, 2);
   if (!facts.cluster) return harvest.reply(await scanOneShard(backend, backend.shards[0], harvest, cursor));
   const next = cursor % 2n === 1n ? scanBySlot(backend, harvest, cursor) : scanByShard(invocation, harvest, cursor);
@@ -183,7 +106,17 @@ export async function scan(invocation: Invocation): Promise<Reply> {
 export async function iscan(invocation: Invocation): Promise<Reply> {
   const { args, proxy } = invocation;
   const shard = nodeAt(proxy.backend.shards, args[1]);
-  const cursor = parseCursor(args[2]);
+  const cursor = parseCursor(proxy.facts, args[2]);
   const harvest = startHarvest(invocation, 3);
   return harvest.reply(await scanOneShard(proxy.backend, shard, harvest, cursor));
+}
+
+/** Outside a cluster one step of a scan can be part of a transaction. */
+export function scanInTransaction(invocation: Invocation): Plan | null {
+  const { facts } = invocation.proxy;
+  if (facts.cluster) return null;
+  const cursor = parseCursor(facts, invocation.args[1]);
+  const { selection, count } = parseScanOptions(invocation, 2);
+  const args = scanArguments(selection, ONE_NODE.nodeCursorOf(cursor), count);
+  return witnessedPlan(0, args, cursor, (reply) => array(readPage(selection, reply).names));
 }

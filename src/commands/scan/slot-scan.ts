@@ -3,6 +3,7 @@ import type { Backend } from "../../backend/backend.ts";
 import { REPEATABLE } from "../../backend/call.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT, slotOf } from "../../backend/slot.ts";
+import { MARKER } from "../../keyspace/stored-names.ts";
 import { orThrow } from "../../resp/replies.ts";
 import { askEveryShard } from "../server/every-shard.ts";
 import { readEra } from "./era.ts";
@@ -13,7 +14,9 @@ import type { Selection } from "./selection.ts";
 const CROWDED = 50_000;
 const SLOTS_PER_STEP = 1024;
 
+// The marker in their comments tells SLOWLOG and MONITOR that these are no client's scripts.
 const FIND_END = `#!lua flags=no-writes
+-- ${MARKER}scan
 local wanted = tonumber(ARGV[3])
 for slot = tonumber(ARGV[1]), ARGV[2] - 1 do
   local count = redis.call('CLUSTER', 'COUNTKEYSINSLOT', slot)
@@ -23,6 +26,7 @@ end
 return tonumber(ARGV[2])`;
 
 const LIST_KEYS = `#!lua flags=no-writes
+-- ${MARKER}scan
 local lists = {}
 for slot = tonumber(ARGV[1]), ARGV[2] - 1 do
   local count = redis.call('CLUSTER', 'COUNTKEYSINSLOT', slot)

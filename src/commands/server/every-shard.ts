@@ -3,6 +3,7 @@ import type { Backend } from "../../backend/backend.ts";
 import { type CallOptions, REPEATABLE } from "../../backend/call.ts";
 import type { Node } from "../../backend/node.ts";
 import type { Shard } from "../../backend/shard.ts";
+import { Count } from "../../metrics/counters.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { ErrorReply, error, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -28,13 +29,37 @@ export function askEveryShard(backend: Backend, args: Argument[], options = READ
 }
 
 export function reachableReplicas(backend: Backend): Node[] {
-  return backend.shards.flatMap(({ replicas }) => replicas.filter((replica) => replica.downSince === 0));
+  return backend.shards.flatMap(({ replicas, view }) => replicas.filter((_, at) => view.replicas[at].state !== "down"));
+}
+
+/** Counts as a read under splitting: a replica answers in its turn, and the primary if that fails. */
+export async function readShard(
+  { proxy, session }: Invocation,
+  shard: Shard,
+  args: Argument[],
+  options = READ,
+): Promise<Reply> {
+  const node = proxy.settings.read_write_splitting ? shard.nextReader() : shard.primary;
+  if (node !== shard.primary && session.mayReadFrom(node)) {
+    proxy.counters.add(Count.replica_reads_total);
+    const reply = await proxy.backend.callNode(node, args, options);
+    if (!reply.isError) return reply;
+    proxy.counters.add(Count.replica_retries_total);
+  }
+  return askShard(proxy.backend, shard, args, options);
+}
+
+/** Also to the replicas that are up, for what must still hold after a failover. Returns the primaries' replies. */
+export async function tellEveryNode(backend: Backend, args: Argument[]): Promise<Reply[]> {
+  const replies = await askEveryShard(backend, args, {});
+  await Promise.all(reachableReplicas(backend).map(async (node) => orThrow(await backend.callNode(node, args))));
+  return replies;
 }
 
 /** On a standalone with its own databases, the command as it came. Elsewhere null. */
 export function passThrough({ proxy, args, command }: Invocation): Plan | null {
   if (!proxy.mapping.transparent) return null;
-  return { parts: [{ slot: 0, args, flags: command.writes ? 0 : REPEATABLE }], merge: ([reply]) => reply };
+  return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
 }
 
 /** Tair's commands name a shard, or one of its replicas, by its place from 0. */
@@ -42,4 +67,10 @@ export function nodeAt<Item>(items: Item[], index: string): Item {
   const item = items[parseInteger(index) ?? -1];
   if (item === undefined) throw new ErrorReply(error("ERR no such db node"));
   return item;
+}
+
+/** A map's entries, in either protocol. */
+export function pairsOf(reply: Reply): [Reply, Reply][] {
+  const members = reply.elements();
+  return members.flatMap((name, at) => (at % 2 === 0 ? [[name, members[at + 1]]] : []));
 }

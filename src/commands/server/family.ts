@@ -1,16 +1,37 @@
 // Commands about the server as a whole.
-import { alone, type Family } from "../policy.ts";
+import { alone, anyNode, type Family, refuse } from "../policy.ts";
+import { aclCommands } from "./acl.ts";
 import { clientCommands } from "./client.ts";
+import { configCommands } from "./config.ts";
+import { diagnostics } from "./diagnostics.ts";
 import { iinfo, info, riinfo } from "./info.ts";
+import { persistence } from "./persistence.ts";
+import { logCommands } from "./slowlog.ts";
+import { topologyCommands } from "./topology.ts";
+import { wait, watchFailovers } from "./wait.ts";
 
 export const serverCommands: Family = {
   policies: {
+    ...aclCommands,
     ...clientCommands.policies,
+    ...configCommands.policies,
+    ...diagnostics,
+    ...logCommands,
+    ...persistence,
+    ...topologyCommands,
     info: alone(info, { class: "per slot", note: "merged over the shards, with a Proxy section" }),
     iinfo: alone(iinfo, { arity: -2, note: "one shard's own INFO" }),
     riinfo: alone(riinfo, { arity: -3, note: "one replica's own INFO" }),
+    time: anyNode,
+    lolwut: anyNode,
+    "module|list": anyNode,
+    wait: alone(wait, { note: "the least count among the shards" }),
+    waitaof: refuse("a node reports a write as synced only to the connection that made it, which clients share"),
+    hotkeys: refuse("it samples one node, under stored names; QUERYCACHE KEYS lists the proxy's hot keys"),
   },
   start(proxy) {
     clientCommands.start?.(proxy);
+    configCommands.start?.(proxy);
+    watchFailovers(proxy);
   },
 };

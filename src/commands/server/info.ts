@@ -8,6 +8,7 @@ import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import { askEveryShard, nodeAt, READ, shardsWithData } from "./every-shard.ts";
+import { showOnlyUserKeys } from "./info-keyspace.ts";
 import { mergeSections, parseSections, renderSections, type Section, type Sections } from "./info-merge.ts";
 import { clientsSection, proxySection } from "./info-proxy.ts";
 
@@ -94,6 +95,7 @@ export async function info(invocation: Invocation): Promise<Reply> {
   if (!names.every((name) => OWN.includes(name))) sections = await gather(proxy, names);
   else if (names.includes("clients")) sections.set("Clients", new Map());
   present(proxy, sections);
+  await showOnlyUserKeys(proxy, sections, names.includes("keyspace"));
   if (names.some((name) => name === "proxy" || GROUPS.includes(name))) sections.set("Proxy", proxySection(proxy));
   return verbatim(protocol, renderSections(sections));
 }

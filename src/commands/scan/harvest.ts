@@ -1,0 +1,87 @@
+import type { Backend } from "../../backend/backend.ts";
+import type { Shard } from "../../backend/shard.ts";
+import { array, ErrorReply } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import { NOT_AN_INTEGER, SYNTAX_ERROR } from "../server/every-shard.ts";
+import type { CursorFormat } from "./cursor.ts";
+import { STEP, scanShard } from "./node-scan.ts";
+import { type Selection, selectKeys } from "./selection.ts";
+
+/** How many keys one call looks at, beyond its COUNT, in search of some to return. */
+const EXTRA_EFFORT = 10 * STEP;
+const MAX_COUNT = 2 ** 31;
+
+/** One call's findings. It asks for more at a time when few of the keys turn out to be wanted. */
+export class Harvest {
+  readonly #backend: Backend;
+  readonly #batches: string[][] = [];
+  readonly #count: number;
+  readonly #effort: number;
+  #found = 0;
+  #examined = 0;
+
+  constructor(
+    { proxy }: Invocation,
+    readonly selection: Selection,
+    count: number,
+  ) {
+    this.#backend = proxy.backend;
+    this.#count = count;
+    this.#effort = proxy.mapping.transparent ? count : count + EXTRA_EFFORT;
+  }
+
+  get enough(): boolean {
+    return this.#found >= this.#count || this.#examined >= this.#effort;
+  }
+
+  get nextCount(): number {
+    const missing = Math.max(1, this.#count - this.#found);
+    const needed = Math.ceil((missing * this.#examined) / Math.max(1, this.#found));
+    return Math.max(missing, Math.min(needed, STEP));
+  }
+
+  add(names: string[], examined: number): void {
+    this.#batches.push(names);
+    this.#found += names.length;
+    this.#examined += examined;
+  }
+
+  /** Returns the node's cursor, which is 0 at the shard's end. */
+  async scan(shard: Shard, from: bigint, format: CursorFormat, selection = this.selection): Promise<bigint> {
+    for (let cursor = from; ; ) {
+      const count = this.enough ? STEP : this.nextCount;
+      const page = await scanShard(this.#backend, shard, selection, cursor, count);
+      cursor = page.cursor;
+      this.add(page.names, cursor === 0n ? page.names.length : count);
+      if (cursor === 0n || (this.enough && format.canPause(from, cursor))) return cursor;
+    }
+  }
+
+  reply(cursor: bigint): Reply {
+    return array([String(cursor), array([...new Set(this.#batches.flat())])]);
+  }
+}
+
+export function parseScanOptions(invocation: Invocation, from: number): { selection: Selection; count: number } {
+  const { args } = invocation;
+  let pattern = "*";
+  let type: string | null = null;
+  let count: number | null = 10;
+  for (let at = from; at < args.length; at += 2) {
+    if (at + 1 === args.length) throw new ErrorReply(SYNTAX_ERROR);
+    if (isWord(args[at], "match")) pattern = args[at + 1];
+    else if (isWord(args[at], "type")) type = args[at + 1];
+    else if (isWord(args[at], "count")) count = parseInteger(args[at + 1]);
+    else throw new ErrorReply(SYNTAX_ERROR);
+    if (count === null || count < 1) throw new ErrorReply(count === null ? NOT_AN_INTEGER : SYNTAX_ERROR);
+  }
+  return { selection: selectKeys(invocation, pattern, type), count: Math.min(count, MAX_COUNT) };
+}
+
+export function startHarvest(invocation: Invocation, optionsAt: number): Harvest {
+  const { selection, count } = parseScanOptions(invocation, optionsAt);
+  return new Harvest(invocation, selection, count);
+}

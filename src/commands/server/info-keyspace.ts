@@ -1,0 +1,57 @@
+// INFO's keyspace lines, where the backend's own count reserved keys, or several databases as one.
+import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { countsAreSeparate, countsWereSeparate } from "../scan/count.ts";
+import { censusOf, countDatabases } from "./census.ts";
+import { parseParts, renderParts, type Sections, sum } from "./info-merge.ts";
+
+type Lines = Map<number, Record<string, number>>;
+
+/** Up to this many keys, `INFO keyspace` counts them there and then. */
+const FEW_KEYS = 10_000;
+/** How long INFO waits for a count in the background before it gives the last one. */
+const PATIENCE_MS = 25;
+
+async function withoutReserved(proxy: ProxyContext, stored: Lines): Promise<Lines> {
+  const lines = new Map(stored);
+  for (const [database, line] of stored) {
+    const keys = sum(await sizesWithoutReserved(proxy, database));
+    lines.set(database, { ...line, keys, expires: Math.min(line.expires, keys) });
+    // Only the record is there, so no move is in progress, and the other databases have no reserved keys.
+    if (database === 0 && line.keys - keys <= 1) break;
+  }
+  return lines;
+}
+
+async function userLines(proxy: ProxyContext, stored: Lines, askedFor: boolean): Promise<Lines> {
+  if (countsAreSeparate(proxy)) {
+    const lines = await withoutReserved(proxy, stored);
+    if (!askedFor || (await countsWereSeparate(proxy))) return lines;
+  }
+  const all = stored.get(0);
+  if (all === undefined) return stored;
+  const census = censusOf(proxy);
+  if (askedFor && all.keys <= FEW_KEYS) census.counts = await countDatabases(proxy, all.expires > 0);
+  else await Promise.race([census.update(all.expires > 0), Bun.sleep(PATIENCE_MS)]);
+  // Newer servers have further fields, which cannot be told apart by database.
+  const blank = Object.fromEntries(Object.keys(all).map((name) => [name, 0]));
+  return new Map(Array.from(census.counts ?? [], ([database, count]) => [database, { ...blank, ...count }]));
+}
+
+/** Unless the section was asked for by name, a shard that fails now only takes it out. */
+export async function showOnlyUserKeys(proxy: ProxyContext, sections: Sections, askedFor: boolean): Promise<void> {
+  const section = sections.get("Keyspace");
+  if (section === undefined || proxy.mapping.transparent) return;
+  const byNumber = (lines: Lines): Lines => new Map([...lines].sort(([a], [b]) => a - b));
+  const stored = new Map(Array.from(section, ([name, value]) => [Number(name.slice("db".length)), parseParts(value)]));
+  try {
+    const lines = await userLines(proxy, byNumber(stored), askedFor);
+    section.clear();
+    for (const [database, line] of byNumber(lines)) {
+      if (line.keys > 0 && database < proxy.mapping.layout.databases) section.set(`db${database}`, renderParts(line));
+    }
+  } catch (thrown) {
+    if (askedFor) throw thrown;
+    sections.delete("Keyspace");
+  }
+}

@@ -1,0 +1,67 @@
+// SLOWLOG, and Valkey's COMMANDLOG: the shards' entries as one list of what clients sent.
+import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names.ts";
+import { array, integer, OK } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, alone, anyNode, type Policies } from "../policy.ts";
+import { readShard, shardsWithData, tellEveryNode } from "./every-shard.ts";
+
+const DEFAULT_COUNT = 10;
+/** The proxy and the nodes send these on their own account. They are also the only ones that can hold a password. */
+const HOUSEKEEPING =
+  /^(acl|asking|auth|client|cluster|command|commandlog|config|hello|info|migrate|ping|psync|readonly|replconf|restore-asking|role|select|slowlog|sync)$/i;
+
+interface Entry {
+  id: number;
+  time: number;
+  reply: Reply;
+}
+
+/** Null for the proxy's own traffic. */
+function clientArguments(args: string[]): string[] | null {
+  if (HOUSEKEEPING.test(args[0]) || args.some(isReserved)) return null;
+  const shown = args.map(withoutPrefixes);
+  return shown.some((argument) => argument.includes(MARKER)) ? null : shown;
+}
+
+/** Newest first. An id is unique over the shards, and grows within each. */
+async function entries(invocation: Invocation, kind: string[]): Promise<Entry[]> {
+  const shards = shardsWithData(invocation.proxy.backend);
+  const logs = await Promise.all(
+    shards.map((shard) => readShard(invocation, shard, [invocation.args[0], "GET", -1, ...kind])),
+  );
+  const all = logs.flatMap((log, place) =>
+    log.elements().flatMap((entry) => {
+      const [ownId, time, cost, stored, ...client] = entry.elements();
+      const args = clientArguments(stored.value() as string[]);
+      const id = ownId.integer * shards.length + place;
+      return args === null ? [] : [{ id, time: time.integer, reply: array([id, time, cost, array(args), ...client]) }];
+    }),
+  );
+  return all.sort((a, b) => b.time - a.time || b.id - a.id);
+}
+
+async function get(invocation: Invocation): Promise<Reply> {
+  const { args, command } = invocation;
+  const count = args.length === 2 ? DEFAULT_COUNT : (parseInteger(args[2]) ?? -2);
+  const malformed = count < -1 || (command.name === "slowlog|get" && args.length > 3);
+  if (malformed) return anyNode.run?.(invocation) as Promise<Reply>;
+  const newest = (await entries(invocation, args.slice(3))).slice(0, count < 0 ? undefined : count);
+  return array(newest.map(({ reply }) => reply));
+}
+
+function policiesOf(log: string): Policies {
+  return {
+    [`${log}|get`]: alone(get, { class: "per slot", note: "merged over the shards, without the proxy's own traffic" }),
+    [`${log}|len`]: alone(async (invocation) => integer((await entries(invocation, invocation.args.slice(2))).length), {
+      class: "per slot",
+    }),
+    [`${log}|reset`]: alone(({ proxy, args }) => tellEveryNode(proxy.backend, args).then(() => OK), {
+      class: "per slot",
+      access: Access.admin,
+    }),
+  };
+}
+
+export const logCommands: Policies = { ...policiesOf("slowlog"), ...policiesOf("commandlog") };
