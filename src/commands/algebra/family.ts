@@ -1,3 +1,69 @@
-import type { Family } from "../policy.ts";
+import { aggregate, array, encoded } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { acrossSlots } from "../forward.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import type { Family, Policy } from "../policy.ts";
+import { sort } from "./sort.ts";
+import { staged } from "./staging.ts";
 
-export const algebraCommands: Family = { policies: {} };
+/** From a script's RESP2 array to the command's RESP3 reply. */
+type Reshape = (members: Reply[], invocation: Invocation) => Reply;
+
+const asSet: Reshape = (members) => aggregate("~", members);
+const asMap: Reshape = (members) => aggregate("%", members);
+
+const withScores: Reshape = (members, { args, keys }) => {
+  const scored = args.slice(2 + keys.length).some((option) => isWord(option, "withscores"));
+  // A command too long for a script has its pairs already.
+  if (!scored || members[0]?.isAggregate) return array(members);
+  return array(
+    Array.from({ length: members.length / 2 }, (_, at) =>
+      array([members[2 * at], encoded(`,${members[2 * at + 1].text}\r\n`)]),
+    ),
+  );
+};
+
+function reads(reshape?: Reshape): Policy {
+  const run = async (invocation: Invocation): Promise<Reply> => {
+    const reply = await staged(invocation);
+    return reshape && invocation.protocol === 3 && reply.isAggregate ? reshape(reply.elements(), invocation) : reply;
+  };
+  return acrossSlots(run, { note: "across slots, each slot's keys are read at an instant of their own" });
+}
+
+/** `place` is the destination's among the keys, as `Array.at` counts. */
+function stores(place = 0): Policy {
+  return acrossSlots((invocation) => staged(invocation, invocation.keys.at(place)), {
+    note: "across slots, the sources are read first and the destination is then replaced atomically",
+  });
+}
+
+export const algebraCommands: Family = {
+  policies: {
+    sdiff: reads(asSet),
+    sinter: reads(asSet),
+    sunion: reads(asSet),
+    sintercard: reads(),
+    zdiff: reads(withScores),
+    zinter: reads(withScores),
+    zunion: reads(withScores),
+    zintercard: reads(),
+    lcs: reads(asMap),
+    pfcount: reads(),
+    sdiffstore: stores(),
+    sinterstore: stores(),
+    sunionstore: stores(),
+    zdiffstore: stores(),
+    zinterstore: stores(),
+    zunionstore: stores(),
+    zrangestore: stores(),
+    pfmerge: stores(),
+    bitop: stores(),
+    geosearchstore: stores(),
+    georadius: stores(-1),
+    georadiusbymember: stores(-1),
+    sort,
+    sort_ro: sort,
+  },
+};

@@ -8,9 +8,9 @@ export class OwnScript {
   readonly #source: string;
   readonly #sha: string;
 
-  /** `flags` are those of a script's shebang. */
+  /** `flags` are those of a shebang. With none, the script is refused at maxmemory before it starts. */
   constructor(flags: string, body: string) {
-    this.#source = `#!lua flags=${flags}\n${body}`;
+    this.#source = `#!lua${flags && ` flags=${flags}`}\n${body}`;
     this.#sha = Bun.SHA1.hash(this.#source, "hex");
   }
 

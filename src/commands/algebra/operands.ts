@@ -1,0 +1,90 @@
+// Measuring and dumping the keys that a cross-slot command must copy.
+import { REPEATABLE } from "../../backend/call.ts";
+import { ErrorReply, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
+import type { Invocation, Key } from "../invocation.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { OwnScript } from "./own-script.ts";
+
+export interface Dump {
+  payload: Buffer;
+  /** In milliseconds since 1970, or 0 for never: as RESTORE ABSTTL takes it. */
+  expiresAt: number;
+}
+
+/** Lua functions. `size` takes constant time. `expiry` stops at 2^53, past which Lua's numbers are not exact. */
+export const SIZE_AND_EXPIRY = `local function size(key)
+  if redis.call('TYPE', key).ok == 'string' then return redis.call('STRLEN', key) end
+  return redis.call('MEMORY', 'USAGE', key) or 0
+end
+local function expiry(key)
+  return math.min(math.max(redis.call('PEXPIRETIME', key), 0), 2^53)
+end`;
+
+function forEachKey(expression: string): OwnScript {
+  return new OwnScript(
+    "no-writes",
+    `${SIZE_AND_EXPIRY}
+local results = {}
+for i, key in ipairs(KEYS) do results[i] = ${expression} end
+return results`,
+  );
+}
+
+const MEASURE = forEachKey("size(key)");
+const DUMP = forEachKey("{redis.call('DUMP', key), expiry(key)}");
+
+export function distinct(keys: Key[]): Key[] {
+  return [...new Map(keys.map((key) => [key.stored, key])).values()];
+}
+
+/** One call to the primary of each slot, so that a slot's keys are read at one instant. By stored name. */
+async function readEach(invocation: Invocation, script: OwnScript, keys: Key[]): Promise<Map<string, Reply>> {
+  const results = new Map<string, Reply>();
+  await Promise.all(
+    [...Map.groupBy(keys, (key) => key.slot)].map(async ([slot, group]) => {
+      const names = group.map((key) => key.stored);
+      const reply = await script.run(invocation.proxy, slot, names, [], invocation.callOptions(REPEATABLE));
+      for (const [at, result] of orThrow(reply).elements().entries()) results.set(names[at], result);
+    }),
+  );
+  return results;
+}
+
+/** A string's length, or the server's estimate of any other value's memory. By stored name. */
+export async function measure(invocation: Invocation, keys: Key[]): Promise<Map<string, number>> {
+  const sizes = await readEach(invocation, MEASURE, keys);
+  return new Map([...sizes].map(([stored, size]) => [stored, size.integer]));
+}
+
+/** A longer argument than the backend accepts would also close a link that other clients share. */
+export function copyLimit({ settings, facts }: ProxyContext): number {
+  return Math.min(settings.max_cross_slot_bytes, facts.maxBulkLength);
+}
+
+/** Throws the refusal when `bytes` is more than one command may copy. */
+export function checkSize(invocation: Invocation, bytes: number, keys: NamedKey[] = invocation.keys): void {
+  const { proxy, command, database } = invocation;
+  const limit = copyLimit(proxy);
+  if (bytes <= limit) return;
+  const setting = limit === proxy.settings.max_cross_slot_bytes ? "max_cross_slot_bytes" : "proto-max-bulk-len";
+  const need = `${command.title} would copy more than ${setting} (${limit} bytes) between slots`;
+  throw new ErrorReply(refuseCrossSlot(proxy, need, database, keys));
+}
+
+/** The keys that exist, by stored name. Measure them first. `named` is for `checkSize`. */
+export async function dump(invocation: Invocation, keys: Key[], named?: NamedKey[]): Promise<Map<string, Dump>> {
+  const dumps = new Map<string, Dump>();
+  let bytes = 0;
+  for (const [stored, result] of await readEach(invocation, DUMP, keys)) {
+    const [value, expiry] = result.elements();
+    if (value.isNull) continue;
+    const { payload } = value;
+    dumps.set(stored, { payload, expiresAt: expiry.integer });
+    bytes += payload.length;
+  }
+  // The measure was an estimate from a few elements, and the keys may have grown since.
+  checkSize(invocation, bytes, named);
+  return dumps;
+}

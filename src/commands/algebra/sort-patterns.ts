@@ -1,0 +1,210 @@
+// SORT with BY or GET patterns, in steps: read the elements, look up their weights, order them, look up the output.
+import { GUARDED, NO_SLOT, REPEATABLE } from "../../backend/call.ts";
+import { notRun } from "../../backend/failures.ts";
+import { Count } from "../../metrics/counters.ts";
+import { array, ErrorReply, error, nil, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { NamedKey } from "../cross-slot-refusal.ts";
+import type { Invocation } from "../invocation.ts";
+import { checkSize, copyLimit, measure } from "./operands.ts";
+import { OwnScript } from "./own-script.ts";
+import { stagedKey } from "./staging.ts";
+
+export interface SortOptions {
+  by: string | null;
+  /** A BY without a star was given. */
+  unsorted: boolean;
+  gets: string[];
+  alpha: boolean;
+  descending: boolean;
+  limit: [offset: number, count: number];
+}
+
+/** Bounds what one SORT has in flight on links that other clients share. */
+const LOOKUPS_AT_ONCE = 1000;
+const NOT_A_NUMBER = error("ERR One or more scores can't be converted into double");
+const DECIMAL = /^[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?$/i;
+const HEXADECIMAL = /^([+-]?)0x(?=\.?[\da-f])([\da-f]*)(?:\.([\da-f]*))?(?:p([+-]?\d+))?$/i;
+const SMALLEST_NORMAL = 2 ** -1022;
+
+const LIST_OF_ARGUMENTS =
+  "for i = 1, #ARGV, 1000 do redis.call('RPUSH', KEYS[1], unpack(ARGV, i, math.min(i + 999, #ARGV))) end";
+
+// Only the server knows the collation of its locale.
+const COLLATE = new OwnScript(
+  "allow-oom",
+  `redis.set_repl(redis.REPL_NONE)
+${LIST_OF_ARGUMENTS}
+local sorted = redis.call('SORT', KEYS[1], 'ALPHA')
+redis.call('UNLINK', KEYS[1])
+return sorted`,
+);
+
+// With STORE the server compares bytes and ignores its locale, and it orders a set even when told not to.
+const ORDER_FOR_STORE = new OwnScript(
+  "allow-oom",
+  `redis.set_repl(redis.REPL_NONE)
+local count = redis.pcall('SORT', KEYS[2], 'STORE', KEYS[1], unpack(ARGV))
+if type(count) == 'table' then return count end
+local sorted = redis.call('LRANGE', KEYS[1], 0, -1)
+redis.call('UNLINK', KEYS[1])
+return sorted`,
+);
+
+const STORE = new OwnScript(
+  "",
+  `${LIST_OF_ARGUMENTS}
+local count = redis.pcall('SORT', KEYS[1], 'BY', 'nosort', 'STORE', KEYS[2])
+redis.call('UNLINK', KEYS[1])
+return count`,
+);
+
+/** The server searches patterns and reads numbers as C strings. */
+function untilZero(text: string): string {
+  return text.split("\0", 1)[0];
+}
+
+export function hasStar(pattern: string): boolean {
+  return untilZero(pattern).includes("*");
+}
+
+/** As C's strtod reads it. Throws SORT's error for anything else, and for a number out of range. */
+function scoreOf(weight: string): number {
+  const whole = untilZero(weight);
+  if (whole === "") return 0;
+  const text = whole.replace(/^[ \t-\r]+/, "");
+  if (/^[+-]?inf(inity)?$/i.test(text)) return Number(text.replace(/i.*/i, "Infinity"));
+  const hexadecimal = HEXADECIMAL.exec(text);
+  let score = DECIMAL.test(text) ? Number(text) : Number.NaN;
+  if (hexadecimal !== null) {
+    const [, sign, units, fraction = "", power = "0"] = hexadecimal;
+    score = Number.parseInt(sign + units + fraction, 16) * 2 ** (Number(power) - 4 * fraction.length);
+  }
+  const underflows = Math.abs(score) < SMALLEST_NORMAL && /^[^ep]*[1-9]/i.test(text);
+  if (!Number.isFinite(score) || underflows) throw new ErrorReply(NOT_A_NUMBER);
+  return score;
+}
+
+/** Latin1 strings compare as their bytes do. */
+function compare<T extends string | number>(a: T, b: T): number {
+  return a < b ? -1 : Number(a > b);
+}
+
+class PatternSort {
+  readonly #invocation: Invocation;
+  readonly #options: SortOptions;
+  readonly #stores: boolean;
+  #bytes = 0;
+
+  constructor(invocation: Invocation, options: SortOptions) {
+    this.#invocation = invocation;
+    this.#options = options;
+    this.#stores = invocation.keys.length > 1;
+  }
+
+  async run(): Promise<Reply> {
+    const { proxy, keys, protocol } = this.#invocation;
+    const { by, gets } = this.#options;
+    const elements = await (by === null ? this.#orderedByServer() : this.#orderedBy(by));
+    const columns: (string | null)[][] = [];
+    for (const pattern of gets.length === 0 ? ["#"] : gets) columns.push(await this.#lookUp(pattern, elements));
+    const output = elements.flatMap((_, row) => columns.map((column) => column[row]));
+    if (!this.#stores) return array(output.map((value) => value ?? nil(protocol)));
+    const { slot, stored } = keys[keys.length - 1];
+    const values = output.map((value) => value ?? "");
+    return STORE.run(proxy, slot, [stagedKey(slot, 0), stored], values, this.#invocation.callOptions(GUARDED));
+  }
+
+  async #strings(pending: Promise<Reply>): Promise<string[]> {
+    return orThrow(await pending).value() as string[];
+  }
+
+  #orderedByServer(): Promise<string[]> {
+    const { proxy, keys } = this.#invocation;
+    const { alpha, descending, unsorted, limit } = this.#options;
+    const { slot, stored } = keys[0];
+    // A count beyond any collection's length changes nothing, and a larger one would not survive as a number.
+    const bounds = limit.map((bound) => Math.max(-1, Math.min(bound, Number.MAX_SAFE_INTEGER)));
+    const words = ["LIMIT", ...bounds, descending ? "DESC" : "ASC"];
+    if (alpha) words.push("ALPHA");
+    if (unsorted) words.push("BY", "nosort");
+    const options = this.#invocation.callOptions(REPEATABLE);
+    return this.#strings(
+      this.#stores
+        ? ORDER_FOR_STORE.run(proxy, slot, [stagedKey(slot, 0), stored], words, options)
+        : proxy.backend.call(slot, ["SORT_RO", stored, ...words], options),
+    );
+  }
+
+  async #orderedBy(pattern: string): Promise<string[]> {
+    const { proxy, keys } = this.#invocation;
+    const { alpha, descending, limit } = this.#options;
+    const { slot, stored } = keys[0];
+    this.#count((await measure(this.#invocation, [keys[0]])).get(stored) ?? 0, pattern);
+    const options = this.#invocation.callOptions(REPEATABLE);
+    const elements = await this.#strings(proxy.backend.call(slot, ["SORT_RO", stored, "BY", "nosort"], options));
+    const weights = await this.#lookUp(pattern, elements);
+    const scores = alpha ? await this.#ranks(weights) : weights.map((weight) => scoreOf(weight ?? ""));
+    const ascending = (a: number, b: number): number =>
+      compare(scores[a], scores[b]) || (alpha ? 0 : compare(elements[a], elements[b]));
+    const order = [...elements.keys()].sort(descending ? (a, b) => ascending(b, a) : ascending);
+    const start = Math.max(limit[0], 0);
+    return order.slice(start, limit[1] < 0 ? undefined : start + limit[1]).map((at) => elements[at]);
+  }
+
+  /** Each weight's place in alphabetical order. A missing one comes first. */
+  async #ranks(weights: (string | null)[]): Promise<number[]> {
+    const { proxy, keys } = this.#invocation;
+    const { slot } = keys[0];
+    const present = [...new Set(weights)].filter((weight) => weight !== null);
+    const options = this.#invocation.callOptions(REPEATABLE);
+    const sorted = this.#stores
+      ? present.sort(compare)
+      : await this.#strings(COLLATE.run(proxy, slot, [stagedKey(slot, 0)], present, options));
+    const ranks = new Map<string | null, number>(sorted.map((weight, rank) => [weight, rank]));
+    return weights.map((weight) => ranks.get(weight) ?? -1);
+  }
+
+  /** What the pattern gives for each element: null where its key is missing or of another type. */
+  async #lookUp(pattern: string, elements: string[]): Promise<(string | null)[]> {
+    const { proxy, names, database } = this.#invocation;
+    const searched = untilZero(pattern);
+    if (searched === "#") return elements;
+    const star = searched.indexOf("*");
+    if (star < 0) return elements.map(() => null);
+    const arrow = searched.indexOf("->", star + 1);
+    const field = arrow >= 0 && arrow + 2 < searched.length ? pattern.slice(arrow + 2) : null;
+    const [head, tail] = [pattern.slice(0, star), pattern.slice(star + 1, field === null ? undefined : arrow)];
+    const options = this.#invocation.callOptions(REPEATABLE);
+    const read = async (name: string): Promise<string | null> => {
+      const stored = names.stored(name);
+      const args = field === null ? ["GET", stored] : ["HGET", stored, field];
+      const reply = await proxy.backend.call(proxy.mapping.slotOfStored(stored), args, options);
+      if (reply.isNull || (reply.isError && reply.text.startsWith("WRONGTYPE"))) return null;
+      this.#count(orThrow(reply).size, name);
+      return reply.text;
+    };
+    const values: (string | null)[] = [];
+    for (let at = 0; at < elements.length; at += LOOKUPS_AT_ONCE) {
+      const batch = elements.slice(at, at + LOOKUPS_AT_ONCE).map((element) => head + element + tail);
+      const conflict = proxy.record.conflictOver(database, batch);
+      if (conflict !== null) throw new ErrorReply(notRun(conflict));
+      values.push(...(await Promise.all(batch.map(read))));
+    }
+    return values;
+  }
+
+  /** Throws the refusal once, for the read that passes the limit. `name` is the key to name beside the sorted one. */
+  #count(bytes: number, name: string): void {
+    const limit = copyLimit(this.#invocation.proxy);
+    this.#bytes += bytes;
+    if (this.#bytes <= limit || this.#bytes - bytes > limit) return;
+    const other: NamedKey = { name, slot: NO_SLOT };
+    checkSize(this.#invocation, this.#bytes, [this.#invocation.keys[0], other]);
+  }
+}
+
+export function sortWithPatterns(invocation: Invocation, options: SortOptions): Promise<Reply> {
+  invocation.proxy.counters.add(Count.staged_commands_total);
+  return new PatternSort(invocation, options).run();
+}

@@ -1,0 +1,97 @@
+// Runs a command in one slot, on copies of its other keys. The server does the arithmetic, so results are exact.
+import { type CallOptions, GUARDED, REPEATABLE } from "../../backend/call.ts";
+import { reservedKey } from "../../keyspace/stored-names.ts";
+import { Count } from "../../metrics/counters.ts";
+import type { Argument } from "../../resp/frame.ts";
+import { orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation, Key } from "../invocation.ts";
+import { checkSize, type Dump, distinct, dump, measure } from "./operands.ts";
+import { OwnScript } from "./own-script.ts";
+
+/** Lua passes at most 8,000 values to a function. */
+const MOST_SCRIPT_ARGUMENTS = 7900;
+
+// ARGV: the number of copies, a payload and an expiry for each, then the command. KEYS starts with the copies' names.
+const STAGE = `local copies, reply = tonumber(ARGV[1])
+for i = 1, copies do
+  local restored = redis.pcall('RESTORE', KEYS[i], ARGV[2 * i + 1], ARGV[2 * i], 'REPLACE', 'ABSTTL')
+  if restored.err then
+    reply = redis.error_reply('ERR the shard cannot load a value from another (' .. restored.err .. '); the command was not run')
+    break
+  end
+end
+reply = reply or redis.pcall(unpack(ARGV, 2 * copies + 2))
+for i = 1, copies do redis.call('UNLINK', KEYS[i]) end
+return reply`;
+
+const STAGE_WRITE = new OwnScript("", STAGE);
+// It leaves no trace, so replicas need not hear of it and a full node need not refuse it.
+const STAGE_READ = new OwnScript("allow-oom", `redis.set_repl(redis.REPL_NONE)\n${STAGE}`);
+
+export interface Stage {
+  slot: number;
+  /** By the names that `args` uses for them. */
+  copies: Map<string, Dump>;
+  /** Every key in `args` that is no copy. */
+  otherKeys: string[];
+  args: string[];
+}
+
+/** Exists only within one script or transaction, so every command can use the same names. */
+export function stagedKey(slot: number, index: number): string {
+  return reservedKey(slot, `staged:${index}`);
+}
+
+/** The reply has RESP2's shapes whatever the protocol, unless the command is too long for a script. */
+export async function runStaged(invocation: Invocation, stage: Stage, options: CallOptions): Promise<Reply> {
+  const { proxy, command } = invocation;
+  const { slot, copies, otherKeys, args } = stage;
+  const script = command.writes ? STAGE_WRITE : STAGE_READ;
+  const names = [...copies.keys()];
+  const payloads = [...copies.values()].flatMap(({ payload, expiresAt }) => [payload, expiresAt]);
+  const guarded = { ...options, flags: GUARDED | (command.writes ? 0 : REPEATABLE) };
+  const inScript = (words: string[]): Promise<Reply> =>
+    script.run(proxy, slot, names.concat(otherKeys), [copies.size, ...payloads, ...words], guarded);
+  proxy.counters.add(Count.staged_commands_total);
+  if (args.length <= MOST_SCRIPT_ARGUMENTS) return inScript(args);
+
+  // A transaction goes on after a failed RESTORE, and would store a wrong result. So the payloads are tried first.
+  orThrow(await inScript(["PING"]));
+  const restores = [...copies].map(([name, { payload }]): Argument[] => ["RESTORE", name, 0, payload, "REPLACE"]);
+  const cleanUp = ["UNLINK", stagedKey(slot, 0), ...names];
+  const { reply, queueError } = await proxy.backend.transact(slot, [...restores, args, cleanUp], guarded);
+  if (reply.isError) return queueError ?? reply;
+  const results = reply.elements();
+  return results.find((result) => result.isError) ?? results[restores.length];
+}
+
+function heaviestSlot(keys: Key[], sizes: Map<string, number>): number {
+  const weights = new Map<number, number>();
+  for (const { slot, stored } of keys) weights.set(slot, (weights.get(slot) ?? 0) + (sizes.get(stored) ?? 0));
+  return [...weights].reduce((heaviest, other) => (other[1] > heaviest[1] ? other : heaviest))[0];
+}
+
+/** Runs the command in the destination's slot or, without a destination, where the least must be copied. */
+export async function staged(invocation: Invocation, destination?: Key): Promise<Reply> {
+  const keys = distinct(invocation.keys);
+  const sizes = await measure(
+    invocation,
+    keys.filter((key) => key.slot !== destination?.slot),
+  );
+  const slot = destination?.slot ?? heaviestSlot(keys, sizes);
+  const foreign = keys.filter((key) => key.slot !== slot);
+  checkSize(
+    invocation,
+    foreign.reduce((bytes, key) => bytes + (sizes.get(key.stored) ?? 0), 0),
+  );
+  const dumps = await dump(invocation, foreign);
+
+  const renamed = new Map(foreign.map((key, index) => [key.stored, stagedKey(slot, index)]));
+  const nameOf = (stored: string): string => renamed.get(stored) ?? stored;
+  const args = invocation.args.slice();
+  for (const { index, stored } of invocation.keys) args[index] = nameOf(stored);
+  const copies = new Map([...dumps].map(([stored, value]) => [nameOf(stored), value]));
+  const otherKeys = keys.filter((key) => !dumps.has(key.stored)).map((key) => nameOf(key.stored));
+  return runStaged(invocation, { slot, copies, otherKeys, args }, invocation.callOptions());
+}

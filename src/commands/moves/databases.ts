@@ -1,0 +1,131 @@
+// MOVE and COPY, whose destination may be in another database: under another prefix, and perhaps in another slot.
+import { MULTI_KEY } from "../../backend/call.ts";
+import { notRun } from "../../backend/failures.ts";
+import { ErrorReply, error, integer } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { checkSize, dump, measure } from "../algebra/operands.ts";
+import { runStaged, stagedKey } from "../algebra/staging.ts";
+import { parseDatabase } from "../connection.ts";
+import type { NamedKey } from "../cross-slot-refusal.ts";
+import { perform } from "../execute.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import type { Plan, Policy } from "../policy.ts";
+import { moveThroughEscrow } from "./escrow.ts";
+import type { Place } from "./journal.ts";
+
+interface Target extends Place, NamedKey {
+  /** COPY's REPLACE, or nothing. */
+  options: string[];
+}
+
+interface Transfer {
+  /** Throws Redis's errors for the arguments. */
+  target(invocation: Invocation): Target;
+  /** Null when one call cannot do it. */
+  plan(invocation: Invocation, target: Target): Plan | null;
+  run(invocation: Invocation, target: Target): Promise<Reply>;
+}
+
+function targetOf(invocation: Invocation, database: number, name: string, options: string[] = []): Target {
+  const { proxy, keys } = invocation;
+  if (database === invocation.database && name === keys[0].name) {
+    throw new ErrorReply(error("ERR source and destination objects are the same"));
+  }
+  const conflict = proxy.record.conflictOver(database, [name]);
+  if (conflict !== null) throw new ErrorReply(notRun(conflict));
+  const stored = proxy.mapping.names(database).stored(name);
+  invocation.written = [keys[0].stored, stored];
+  return { database, name, stored, slot: proxy.mapping.slotOfStored(stored), options };
+}
+
+function oneCall(slot: number, args: string[], merge: Plan["merge"] = ([reply]) => reply): Plan {
+  return { parts: [{ slot, args, flags: MULTI_KEY }], merge };
+}
+
+const moving: Transfer = {
+  target: (invocation) => targetOf(invocation, parseDatabase(invocation.proxy, invocation.args[2]), invocation.args[1]),
+
+  plan(invocation, target) {
+    const { slot, stored } = invocation.keys[0];
+    if (invocation.proxy.mapping.layout.native) {
+      return target.stored === stored ? oneCall(slot, invocation.storedArgs()) : null;
+    }
+    if (target.slot !== slot) return null;
+    return oneCall(slot, ["RENAMENX", stored, target.stored], ([reply]) =>
+      reply.text === "ERR no such key" ? integer(0) : reply,
+    );
+  },
+
+  async run(invocation, target) {
+    const [key] = invocation.keys;
+    const result = await moveThroughEscrow(invocation, {
+      kind: "key",
+      source: { database: invocation.database, stored: key.stored },
+      destination: { database: target.database, stored: target.stored },
+      keys: [key, target],
+    });
+    return integer(typeof result === "string" ? 0 : 1);
+  },
+};
+
+const copying: Transfer = {
+  target(invocation) {
+    const { args, proxy } = invocation;
+    let { database } = invocation;
+    let options: string[] = [];
+    for (let at = 3; at < args.length; at++) {
+      if (isWord(args[at], "replace")) options = ["REPLACE"];
+      else if (isWord(args[at], "db") && at + 1 < args.length) database = parseDatabase(proxy, args[++at]);
+      else throw new ErrorReply(error("ERR syntax error"));
+    }
+    return targetOf(invocation, database, args[2], options);
+  },
+
+  plan({ keys, proxy, database }, target) {
+    const { slot, stored } = keys[0];
+    if (target.slot !== slot) return null;
+    const elsewhere = proxy.mapping.layout.native && target.database !== database ? ["DB", `${target.database}`] : [];
+    return oneCall(slot, ["COPY", stored, target.stored, ...elsewhere, ...target.options]);
+  },
+
+  async run(invocation, target) {
+    const [source] = invocation.keys;
+    const named = [source, target];
+    checkSize(invocation, (await measure(invocation, [source])).get(source.stored) ?? 0, named);
+    const value = (await dump(invocation, [source], named)).get(source.stored);
+    if (value === undefined) return integer(0);
+    const { slot, stored, options } = target;
+    const copy = stagedKey(slot, 0);
+    const args = ["COPY", copy, stored, ...options];
+    const { backendDatabase } = invocation.proxy.mapping.names(target.database);
+    const stage = { slot, copies: new Map([[copy, value]]), otherKeys: [stored], args };
+    return runStaged(invocation, stage, { ...invocation.callOptions(), database: backendDatabase });
+  },
+};
+
+function policyOf(transfer: Transfer, note: string): Policy {
+  const planInTransaction = (invocation: Invocation): Plan | null =>
+    transfer.plan(invocation, transfer.target(invocation));
+  return {
+    class: "per slot",
+    note,
+    planInTransaction,
+    plan(invocation) {
+      const target = transfer.target(invocation);
+      return invocation.proxy.record.writable[target.database] === 1 ? transfer.plan(invocation, target) : null;
+    },
+    async run(invocation) {
+      const { database } = transfer.target(invocation);
+      await invocation.proxy.record.note(database).catch((cause: Error) => {
+        throw new ErrorReply(notRun(`cannot record that database ${database} is in use: ${cause.message}`));
+      });
+      // Noting may have shown a conflict, which `target` reports.
+      const run = (): Promise<Reply> => transfer.run(invocation, transfer.target(invocation));
+      return perform(invocation, { class: "per slot", plan: planInTransaction, run });
+    },
+  };
+}
+
+export const move = policyOf(moving, "exact unless one of the two databases is pinned, when it goes through an escrow");
+export const copy = policyOf(copying, "across slots, the source is read first and the destination is then written");

@@ -1,0 +1,57 @@
+// The second half of a move, which any proxy can do any number of times: the receipt decides once what happens.
+import { REPEATABLE } from "../../backend/call.ts";
+import { tagForSlot } from "../../backend/slot.ts";
+import { log } from "../../metrics/log.ts";
+import type { Argument } from "../../resp/frame.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { stagedKey } from "../algebra/staging.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { DELIVER, GIVE_BACK } from "./escrow-scripts.ts";
+import { type Move, strikeOut } from "./journal.ts";
+
+/**
+ * A step that takes or delivers is void this long after the node's clock was read for it, by that same clock.
+ * So however long a proxy or a packet is held up, there comes a time when a move's receipt is no longer needed.
+ */
+export const STEP_VALID_MS = 20_000;
+
+/** Times are the destination's. */
+export interface Permit {
+  readAt: number;
+  /** Until then a whole key may replace whatever its destination holds. */
+  replacesUntil: number;
+}
+
+/** `contents` is what TAKE or READ_ESCROW gave. The reply is DELIVER's. */
+export function deliver(proxy: ProxyContext, move: Move, contents: Reply, permit: Permit): Promise<Reply> {
+  const { order, destination, receipt } = move;
+  const [value, expiry] = contents.elements();
+  const terms: Argument[] = order.kind === "key" ? [permit.replacesUntil, order.replaces ?? ""] : [order.to ?? ""];
+  const keys = [destination.stored, receipt, stagedKey(destination.slot, 0)];
+  const args = [permit.readAt + STEP_VALID_MS, order.kind, value.payload, expiry.text, ...terms];
+  // Never repeated by the router: the first try might still arrive, after the second's receipt is gone.
+  return DELIVER.run(proxy, destination.slot, keys, args, { database: destination.backendDatabase });
+}
+
+/** Drops the escrow of a delivered value, and gives any other back to its source. */
+export async function closeEscrow(proxy: ProxyContext, move: Move, outcome: string): Promise<Reply> {
+  const { id, order, source, escrow } = move;
+  const options = { database: source.backendDatabase, flags: REPEATABLE };
+  if (outcome === "delivered") return proxy.backend.call(source.slot, ["UNLINK", escrow], options);
+
+  const { database } = order.source;
+  const name = `slotless-undelivered:{${tagForSlot(source.slot)}}:${id}`;
+  const keys = [source.stored, escrow, proxy.mapping.names(database).stored(name)];
+  const reply = await GIVE_BACK.run(proxy, source.slot, keys, [order.kind, order.from ?? ""], options);
+  if (reply.integer === 1) {
+    log.warn({ database, key: name }, "a moved value's source and destination were both taken: it has a new name");
+  }
+  return reply;
+}
+
+/** Only once no delivery can still arrive. The journal's entry goes last, as nothing else leads to the receipt. */
+export async function forget(proxy: ProxyContext, move: Move): Promise<void> {
+  const { slot, backendDatabase } = move.destination;
+  const reply = await proxy.backend.call(slot, ["DEL", move.receipt], { database: backendDatabase, flags: REPEATABLE });
+  if (!reply.isError) await strikeOut(proxy, move);
+}

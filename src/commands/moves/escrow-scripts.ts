@@ -1,0 +1,109 @@
+// The atomic steps of a move. Each names a key that does not exist yet, so none runs in a slot that is migrating.
+import { SIZE_AND_EXPIRY } from "../algebra/operands.ts";
+import { OwnScript } from "../algebra/own-script.ts";
+
+/** A destination larger than this is not hashed, and so counts as changed. */
+const FINGERPRINTED_BYTES = 65_536;
+
+const FUNCTIONS = `${SIZE_AND_EXPIRY}
+local function now()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+local function typeOf(key)
+  return redis.call('TYPE', key).ok
+end
+local function fingerprint(key)
+  return size(key) <= ${FINGERPRINTED_BYTES} and redis.sha1hex(redis.call('DUMP', key) or '') or ''
+end
+local function contents(kind, key)
+  if kind == 'list' then return {redis.call('LINDEX', key, 0), 0} end
+  if kind == 'set' then return {redis.call('SRANDMEMBER', key), 0} end
+  return {redis.call('DUMP', key), expiry(key)}
+end`;
+
+function step(flags: string, body: string): OwnScript {
+  return new OwnScript(flags, `${FUNCTIONS}\n${body}`);
+}
+
+/** KEYS: source, escrow. ARGV: a member, for a set. Gives the time, the type, and whether there is anything to take. */
+export const INSPECT_SOURCE = step(
+  "no-writes",
+  `local found = typeOf(KEYS[1])
+return {now(), found, found == 'set' and ARGV[1] and redis.call('SISMEMBER', KEYS[1], ARGV[1]) or 1}`,
+);
+
+/**
+ * KEYS: destination, receipt. ARGV: '1' for a fingerprint. Gives the time, the type and the fingerprint.
+ * It is not flagged read-only, so that a node which takes no writes says so before the value has left its source.
+ */
+export const INSPECT_DESTINATION = step(
+  "",
+  "return {now(), typeOf(KEYS[1]), ARGV[1] == '1' and fingerprint(KEYS[1]) or ''}",
+);
+
+/** KEYS: source, escrow. ARGV: deadline, kind, the list's end or the member, size limit. Gives a word or the contents. */
+export const TAKE = step(
+  "allow-oom",
+  `local kind, limit, found = ARGV[2], tonumber(ARGV[4]), typeOf(KEYS[1])
+if now() > tonumber(ARGV[1]) then return 'expired' end
+if found == 'none' then return 'missing' end
+if kind == 'key' then
+  local value = size(KEYS[1]) <= limit and contents(kind, KEYS[1])
+  if not value or #value[1] > limit then return 'large' end
+  redis.call('RENAME', KEYS[1], KEYS[2])
+  return value
+end
+if found ~= kind then return 'wrongtype' end
+if kind == 'set' then return redis.call('SMOVE', KEYS[1], KEYS[2], ARGV[3]) == 1 and {ARGV[3], 0} or 'missing' end
+if #redis.call('LINDEX', KEYS[1], ARGV[3] == 'LEFT' and 0 or -1) > limit then return 'large' end
+return {redis.call('LMOVE', KEYS[1], KEYS[2], ARGV[3], 'LEFT'), 0}`,
+);
+
+/** KEYS: escrow. ARGV: kind. Gives the contents, of which the first is nil when there is no escrow. */
+export const READ_ESCROW = step("no-writes", "return contents(ARGV[1], KEYS[1])");
+
+/** KEYS: any key of the slot. */
+export const READ_CLOCK = step("no-writes", "return now()");
+
+/**
+ * KEYS: destination, receipt, a scratch name. ARGV: deadline, kind, value, expiry, then for a list its end, and for
+ * a key the time until which it may replace anything and the fingerprint of what it may replace later.
+ * Gives the receipt, or 'expired'.
+ */
+export const DELIVER = step(
+  "allow-oom",
+  `local outcome = redis.call('GET', KEYS[2])
+if outcome then return outcome end
+if now() > tonumber(ARGV[1]) then return 'expired' end
+local kind, found = ARGV[2], typeOf(KEYS[1])
+outcome = 'delivered'
+if kind ~= 'key' then
+  if found ~= 'none' and found ~= kind then outcome = 'wrongtype'
+  else redis.call(kind == 'set' and 'SADD' or ARGV[5] == 'LEFT' and 'LPUSH' or 'RPUSH', KEYS[1], ARGV[3]) end
+elseif found ~= 'none' and now() > tonumber(ARGV[5]) and (ARGV[6] == '' or ARGV[6] ~= fingerprint(KEYS[1])) then
+  outcome = 'occupied'
+elseif redis.pcall('RESTORE', KEYS[3], ARGV[4], ARGV[3], 'REPLACE', 'ABSTTL').err then
+  outcome = 'unloadable'
+elseif redis.call('EXISTS', KEYS[3]) == 1 then
+  redis.call('RENAME', KEYS[3], KEYS[1])
+else
+  redis.call('UNLINK', KEYS[1]) -- The value has expired on its way, and would have replaced this one.
+end
+redis.call('SET', KEYS[2], outcome)
+return outcome`,
+);
+
+/** KEYS: source, escrow, a spare name. ARGV: kind, the list's end. Gives 1 if the value had to take the spare name. */
+export const GIVE_BACK = step(
+  "allow-oom",
+  `local kind, found = ARGV[1], typeOf(KEYS[1])
+if redis.call('EXISTS', KEYS[2]) == 0 then return 0 end
+if found == 'none' then redis.call('RENAME', KEYS[2], KEYS[1])
+elseif found ~= kind then
+  redis.call('RENAME', KEYS[2], KEYS[3])
+  return 1
+elseif kind == 'list' then redis.call('LMOVE', KEYS[2], KEYS[1], 'LEFT', ARGV[2])
+else redis.call('SMOVE', KEYS[2], KEYS[1], redis.call('SRANDMEMBER', KEYS[2])) end
+return 0`,
+);

@@ -1,0 +1,121 @@
+// A move across slots: look at both ends, enter it in a journal, take the value into escrow, deliver it, clean up.
+import { REPEATABLE } from "../../backend/call.ts";
+import { isOutcomeUnknown, notRun, outcomeUnknown } from "../../backend/failures.ts";
+import { Count } from "../../metrics/counters.ts";
+import { ErrorReply, error, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { checkSize, copyLimit } from "../algebra/operands.ts";
+import type { NamedKey } from "../cross-slot-refusal.ts";
+import type { Invocation } from "../invocation.ts";
+import { closeEscrow, deliver, forget, STEP_VALID_MS } from "./delivery.ts";
+import { INSPECT_DESTINATION, INSPECT_SOURCE, TAKE } from "./escrow-scripts.ts";
+import { endOf, enter, journalSlotFor, Move, type Order, strikeOut } from "./journal.ts";
+import { LEFT_ALONE_MS } from "./recovery.ts";
+
+const WRONG_TYPE = error("WRONGTYPE Operation against a key holding the wrong kind of value");
+
+export interface MoveRequest extends Omit<Order, "replaces"> {
+  /** Of a set. */
+  member?: string;
+  /** Whether a whole key may take the place of an existing one. */
+  replace?: boolean;
+  /** For a refusal, where they are not the command's own. */
+  keys?: NamedKey[];
+}
+
+/** The value that moved, or why none did. */
+export type MoveResult = Reply | "missing" | "occupied";
+
+interface Inspection {
+  sourceTime: number;
+  destinationTime: number;
+  fingerprint: string;
+}
+
+/** Makes Redis's checks in Redis's order, so that a move which cannot succeed touches nothing. */
+async function inspect(
+  { proxy }: Invocation,
+  { kind, member, replace }: MoveRequest,
+  { source, destination, escrow, receipt }: Move,
+): Promise<Inspection | "missing" | "occupied"> {
+  const atDestination = INSPECT_DESTINATION.run(
+    proxy,
+    destination.slot,
+    [destination.stored, receipt],
+    [replace ? 1 : 0],
+    { database: destination.backendDatabase, flags: REPEATABLE },
+  );
+  const atSource = INSPECT_SOURCE.run(
+    proxy,
+    source.slot,
+    [source.stored, escrow],
+    member === undefined ? [] : [member],
+    { database: source.backendDatabase, flags: REPEATABLE },
+  );
+  const [sourceTime, sourceType, present] = orThrow(await atSource).value() as [number, string, number];
+  if (sourceType === "none") return "missing";
+  if (kind !== "key" && sourceType !== kind) throw new ErrorReply(WRONG_TYPE);
+  const [destinationTime, type, fingerprint] = orThrow(await atDestination).value() as [number, string, string];
+  if (type !== "none" && kind !== "key" && type !== kind) throw new ErrorReply(WRONG_TYPE);
+  if (type !== "none" && kind === "key" && !replace) return "occupied";
+  return present === 0 ? "missing" : { sourceTime, destinationTime, fingerprint };
+}
+
+/** Gives the escrow's contents. Unless the outcome is unknown, a move that takes nothing leaves nothing behind. */
+async function take(
+  invocation: Invocation,
+  request: MoveRequest,
+  move: Move,
+  sourceTime: number,
+): Promise<Reply | "missing"> {
+  const { proxy } = invocation;
+  const { source, escrow } = move;
+  const args = [sourceTime + STEP_VALID_MS, request.kind, request.member ?? request.from ?? "", copyLimit(proxy)];
+  const reply = await TAKE.run(proxy, source.slot, [source.stored, escrow], args, { database: source.backendDatabase });
+  if (reply.isAggregate) return reply;
+  if (!isOutcomeUnknown(reply)) await strikeOut(proxy, move);
+  const word = orThrow(reply).text;
+  if (word === "missing") return word;
+  if (word === "large") checkSize(invocation, Number.POSITIVE_INFINITY, request.keys);
+  throw new ErrorReply(word === "wrongtype" ? WRONG_TYPE : notRun("the move took too long to begin"));
+}
+
+function resultOf(outcome: string, contents: Reply, { replace }: MoveRequest): MoveResult {
+  if (outcome === "delivered") return contents.elements()[0];
+  if (outcome === "wrongtype") throw new ErrorReply(WRONG_TYPE);
+  if (outcome === "unloadable") throw new ErrorReply(notRun("the destination's shard cannot load the source's value"));
+  if (replace) throw new ErrorReply(notRun("the move was held up, and its destination may have changed meanwhile"));
+  return "occupied";
+}
+
+/** Rejects with an ErrorReply. Whatever it leaves unfinished is in a journal, where recovery finds it. */
+export async function moveThroughEscrow(invocation: Invocation, request: MoveRequest): Promise<MoveResult> {
+  const { proxy } = invocation;
+  const { kind, source, destination, from, to, replace } = request;
+  const order: Order = { kind, source, destination, from, to };
+  const journalSlot = journalSlotFor(proxy, [endOf(proxy, source), endOf(proxy, destination)]);
+  const move = new Move(proxy, crypto.randomUUID(), order, journalSlot);
+  const seen = await inspect(invocation, request, move);
+  if (typeof seen === "string") return seen;
+  if (replace) order.replaces = seen.fingerprint;
+
+  // Two clocks, as one stops while the machine sleeps and the other can be set back.
+  const [startedAt, startedOn] = [performance.now(), Date.now()];
+  orThrow(await enter(proxy, move));
+  const contents = await take(invocation, request, move, seen.sourceTime);
+  if (contents === "missing") return contents;
+  proxy.counters.add(Count.escrow_moves_total);
+
+  const readAt = seen.destinationTime;
+  const replacesUntil = replace ? readAt + proxy.settings.backend_timeout : 0;
+  const receipt = await deliver(proxy, move, contents, { readAt, replacesUntil });
+  if (receipt.isError || receipt.text === "expired") {
+    const cause = receipt.isError ? receipt.text.replace(/^ERR |; the command .*$/g, "") : "it took too long";
+    throw new ErrorReply(outcomeUnknown(`the move was interrupted (${cause}) and will be finished from its escrow`));
+  }
+  const closed = await closeEscrow(proxy, move, receipt.text);
+  // After a slow move, recovery may have read the escrow and be about to deliver it: the receipt must then stay.
+  const unseen = Math.max(performance.now() - startedAt, Date.now() - startedOn) < LEFT_ALONE_MS / 2;
+  if (unseen && !closed.isError) await forget(proxy, move);
+  return resultOf(receipt.text, contents, request);
+}
