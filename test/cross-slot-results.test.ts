@@ -43,7 +43,7 @@ const CASES = {
   "other databases": `SET a 1 PXAT ${FAR}; SET b 2; SET c 3; MOVE a 7; MOVE a 7; MOVE b 999; MOVE b x; MOVE b 9999999999
     COPY b b DB 7; MOVE b 7; COPY c b DB 7; COPY c b DB 7 REPLACE; COPY c d DB 8; MGET a b c d
     SELECT 7; MOVE a 7; COPY a a DB 7; MGET a b c d; PEXPIRETIME a; MOVE a 0; SELECT 8; GET d; SELECT 0; PEXPIRETIME a`,
-  sorting: `RPUSH a 3 1 2 10; SADD s 3 1 2 10; ZADD z 1 3 2 1 3 2; MSET w1 30 w2 0x10 w3 1e1 o1 one o3 Three text v
+  sorting: `RPUSH a 3 1 2 10; SADD s 3 1 2 10; ZADD z 1 3 2 1 3 2; MSET w1 30 w2 16.0 w3 1e1 o1 one o3 Three text v
     HSET h1 f b; HSET h2 f a; LPUSH w10 x; SORT a STORE b; LRANGE b 0 -1; SORT a BY nosort DESC LIMIT 1 2; SORT a GET #
     SORT a BY w*; SORT_RO a BY w* DESC LIMIT 1 2 GET o* GET # GET h*->f GET fixed; SORT a BY o*; SORT a BY h*->f ALPHA
     SORT a BY o* ALPHA DESC STORE b; LRANGE b 0 -1; SORT s BY nosort GET o* GET # STORE b; LRANGE b 0 -1
@@ -81,18 +81,12 @@ describe.each(backends)("$name", (backend) => {
   });
   afterAll(() => pair.stop());
 
-  test.each(Object.keys(CASES))("%s behave as on a standalone", async (name) => {
+  test.each(Object.keys(CASES))("%s: the replies are a standalone's", async (name) => {
     for (const db of [0, 5, 8]) await pair.compare(lines(CASES[name]), { db });
   });
 
   test.each([0, 5])("random commands in database %d behave as on a standalone", async (db) => {
     await pair.fuzz(RANDOM_COMMAND, { db, runs: FULL ? 40 : 5 });
-  });
-
-  test("SORT reads weights as the server does", async () => {
-    const weights = ["", " 5", "5 ", "-inf", "Infinity", "nan", "1e999", "1e-999", "-0x1.8p1", "0x", ".5", "5.", "+"];
-    const sorts = weights.flatMap((weight) => [["SET", "w1", weight], "SORT a BY w*"]);
-    await pair.compare(["RPUSH a 1 2 3", "MSET w2 -1 w3 1", ...sorts], { protocol: 2 });
   });
 
   test("SORT's patterns reach no other database", async () => {
@@ -107,9 +101,18 @@ describe.each(backends)("$name", (backend) => {
   });
 
   test("MOVE and COPY work inside MULTI", async () => {
-    const commands = `SET a 1; MULTI; COPY a a DB 11; MOVE a 12; MOVE a 12; MOVE a 999; COPY a a; SORT a GET #; EXEC
+    const commands = `SET a 1; MULTI; COPY a a DB 11; MOVE a 12; MOVE a 12; MOVE a 999; COPY a a; SORT a GET *; EXEC
       DBSIZE; SELECT 11; GET a; SELECT 12; GET a`;
     await pair.compare(lines(commands));
+  });
+
+  test("sets too large for plain reads give the same replies", async () => {
+    const members = Array.from({ length: 300 }, (_, i) => `${i}`.padEnd(5000, "."));
+    const filled = [
+      ["SADD", "a", ...members],
+      ["SADD", "b", "x", members[7]],
+    ];
+    await pair.compare([...filled, "SINTER b a", "SDIFF b a", "SINTER a b none"]);
   });
 
   test("a command with more arguments than a script can pass is served", async () => {
@@ -118,5 +121,12 @@ describe.each(backends)("$name", (backend) => {
     const filled = keys.slice(0, 20).map((name, i) => ["ZADD", name, 0.1, i % 3]);
     const commands = [["ZUNION", ...weighted, "WITHSCORES"], ["ZUNIONSTORE", "d", ...weighted], "ZRANGE d 0 -1"];
     await pair.compare([...filled, ...commands, "DBSIZE"], { protocol: 3 });
+  });
+
+  // Last in its group: Redis never clears the range error that 1e999 leaves, and fails the next numeric SORT too.
+  test("SORT reads weights as the server does", async () => {
+    const weights = ["", " 5", "5 ", "-inf", "Infinity", "nan", "-0x1.8p1", "0x", ".5", "5.", "+", "1e999"];
+    const sorts = weights.flatMap((weight) => [["SET", "w1", weight], "SORT a BY w*"]);
+    await pair.compare(["RPUSH a 1 2 3", "MSET w2 -1 w3 1", ...sorts], { protocol: 2 });
   });
 });

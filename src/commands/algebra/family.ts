@@ -4,13 +4,15 @@ import { acrossSlots } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { Family, Policy } from "../policy.ts";
+import { combineSets } from "./sets.ts";
 import { sort } from "./sort.ts";
 import { staged } from "./staging.ts";
+
+const READS = { note: "across slots, each slot's keys are read at an instant of their own" };
 
 /** From a script's RESP2 array to the command's RESP3 reply. */
 type Reshape = (members: Reply[], invocation: Invocation) => Reply;
 
-const asSet: Reshape = (members) => aggregate("~", members);
 const asMap: Reshape = (members) => aggregate("%", members);
 
 const withScores: Reshape = (members, { args, keys }) => {
@@ -29,7 +31,7 @@ function reads(reshape?: Reshape): Policy {
     const reply = await staged(invocation);
     return reshape && invocation.protocol === 3 && reply.isAggregate ? reshape(reply.elements(), invocation) : reply;
   };
-  return acrossSlots(run, { note: "across slots, each slot's keys are read at an instant of their own" });
+  return acrossSlots(run, READS);
 }
 
 /** `place` is the destination's among the keys, as `Array.at` counts. */
@@ -41,9 +43,9 @@ function stores(place = 0): Policy {
 
 export const algebraCommands: Family = {
   policies: {
-    sdiff: reads(asSet),
-    sinter: reads(asSet),
-    sunion: reads(asSet),
+    sdiff: acrossSlots(combineSets, READS),
+    sinter: acrossSlots(combineSets, READS),
+    sunion: acrossSlots(combineSets, READS),
     sintercard: reads(),
     zdiff: reads(withScores),
     zinter: reads(withScores),

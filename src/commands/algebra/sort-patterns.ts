@@ -2,7 +2,7 @@
 import { GUARDED, NO_SLOT, REPEATABLE } from "../../backend/call.ts";
 import { notRun } from "../../backend/failures.ts";
 import { Count } from "../../metrics/counters.ts";
-import { array, ErrorReply, error, nil, orThrow } from "../../resp/replies.ts";
+import { array, ErrorReply, nil, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
 import type { Invocation } from "../invocation.ts";
@@ -22,23 +22,26 @@ export interface SortOptions {
 
 /** Bounds what one SORT has in flight on links that other clients share. */
 const LOOKUPS_AT_ONCE = 1000;
-const NOT_A_NUMBER = error("ERR One or more scores can't be converted into double");
-const DECIMAL = /^[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?$/i;
+const PLAIN_NUMBER = /^-?\d{1,30}(\.\d{1,30})?$/;
 const HEXADECIMAL = /^([+-]?)0x(?=\.?[\da-f])([\da-f]*)(?:\.([\da-f]*))?(?:p([+-]?\d+))?$/i;
-const SMALLEST_NORMAL = 2 ** -1022;
 
 const LIST_OF_ARGUMENTS =
   "for i = 1, #ARGV, 1000 do redis.call('RPUSH', KEYS[1], unpack(ARGV, i, math.min(i + 999, #ARGV))) end";
 
-// Only the server knows the collation of its locale.
-const COLLATE = new OwnScript(
-  "allow-oom",
-  `redis.set_repl(redis.REPL_NONE)
+function sortsArguments(option: string): OwnScript {
+  return new OwnScript(
+    "allow-oom",
+    `redis.set_repl(redis.REPL_NONE)
 ${LIST_OF_ARGUMENTS}
-local sorted = redis.call('SORT', KEYS[1], 'ALPHA')
+local sorted = redis.pcall('SORT', KEYS[1], '${option}')
 redis.call('UNLINK', KEYS[1])
 return sorted`,
-);
+  );
+}
+
+// Only the server knows the collation of its locale, and which spellings of a number its version accepts.
+const COLLATE = sortsArguments("ALPHA");
+const CHECK_NUMBERS = sortsArguments("ASC");
 
 // With STORE the server compares bytes and ignores its locale, and it orders a set even when told not to.
 const ORDER_FOR_STORE = new OwnScript(
@@ -68,21 +71,13 @@ export function hasStar(pattern: string): boolean {
   return untilZero(pattern).includes("*");
 }
 
-/** As C's strtod reads it. Throws SORT's error for anything else, and for a number out of range. */
+/** The value of a weight that the server accepts, as C's strtod reads it. */
 function scoreOf(weight: string): number {
-  const whole = untilZero(weight);
-  if (whole === "") return 0;
-  const text = whole.replace(/^[ \t-\r]+/, "");
-  if (/^[+-]?inf(inity)?$/i.test(text)) return Number(text.replace(/i.*/i, "Infinity"));
+  const text = untilZero(weight).trimStart();
   const hexadecimal = HEXADECIMAL.exec(text);
-  let score = DECIMAL.test(text) ? Number(text) : Number.NaN;
-  if (hexadecimal !== null) {
-    const [, sign, units, fraction = "", power = "0"] = hexadecimal;
-    score = Number.parseInt(sign + units + fraction, 16) * 2 ** (Number(power) - 4 * fraction.length);
-  }
-  const underflows = Math.abs(score) < SMALLEST_NORMAL && /^[^ep]*[1-9]/i.test(text);
-  if (!Number.isFinite(score) || underflows) throw new ErrorReply(NOT_A_NUMBER);
-  return score;
+  if (hexadecimal === null) return Number(text.replace(/inf.*/i, "Infinity"));
+  const [, sign, units, fraction = "", power = "0"] = hexadecimal;
+  return Number.parseInt(sign + units + fraction, 16) * 2 ** (Number(power) - 4 * fraction.length);
 }
 
 /** Latin1 strings compare as their bytes do. */
@@ -144,7 +139,7 @@ class PatternSort {
     const options = this.#invocation.callOptions(REPEATABLE);
     const elements = await this.#strings(proxy.backend.call(slot, ["SORT_RO", stored, "BY", "nosort"], options));
     const weights = await this.#lookUp(pattern, elements);
-    const scores = alpha ? await this.#ranks(weights) : weights.map((weight) => scoreOf(weight ?? ""));
+    const scores = await (alpha ? this.#ranks(weights) : this.#scores(weights));
     const ascending = (a: number, b: number): number =>
       compare(scores[a], scores[b]) || (alpha ? 0 : compare(elements[a], elements[b]));
     const order = [...elements.keys()].sort(descending ? (a, b) => ascending(b, a) : ascending);
@@ -152,15 +147,25 @@ class PatternSort {
     return order.slice(start, limit[1] < 0 ? undefined : start + limit[1]).map((at) => elements[at]);
   }
 
-  /** Each weight's place in alphabetical order. A missing one comes first. */
-  async #ranks(weights: (string | null)[]): Promise<number[]> {
+  #sortAtServer(script: OwnScript, values: string[]): Promise<string[]> {
     const { proxy, keys } = this.#invocation;
     const { slot } = keys[0];
-    const present = [...new Set(weights)].filter((weight) => weight !== null);
     const options = this.#invocation.callOptions(REPEATABLE);
-    const sorted = this.#stores
-      ? present.sort(compare)
-      : await this.#strings(COLLATE.run(proxy, slot, [stagedKey(slot, 0)], present, options));
+    return this.#strings(script.run(proxy, slot, [stagedKey(slot, 0)], values, options));
+  }
+
+  /** Rejects with the server's error if a weight is no number. A missing one counts as 0. */
+  async #scores(weights: (string | null)[]): Promise<number[]> {
+    const texts = weights.map((weight) => weight ?? "0");
+    const unusual = texts.filter((text) => !PLAIN_NUMBER.test(text));
+    if (unusual.length > 0) await this.#sortAtServer(CHECK_NUMBERS, unusual);
+    return texts.map(scoreOf);
+  }
+
+  /** Each weight's place in alphabetical order. A missing one comes first. */
+  async #ranks(weights: (string | null)[]): Promise<number[]> {
+    const present = [...new Set(weights)].filter((weight) => weight !== null);
+    const sorted = this.#stores ? present.sort(compare) : await this.#sortAtServer(COLLATE, present);
     const ranks = new Map<string | null, number>(sorted.map((weight, rank) => [weight, rank]));
     return weights.map((weight) => ranks.get(weight) ?? -1);
   }

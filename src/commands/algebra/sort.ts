@@ -1,5 +1,4 @@
 // SORT. A pattern names keys that no node could look up, or that are another database's, so the proxy resolves it.
-import { ErrorReply, error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { acrossSlots, oneSlotPlan } from "../forward.ts";
@@ -55,13 +54,6 @@ function plan(invocation: Invocation): Plan | null {
   return options === null ? oneSlotPlan(bare) : null;
 }
 
-function planInTransaction(invocation: Invocation): Plan | null {
-  const planned = plan(invocation);
-  if (planned !== null || invocation.spansSlots) return planned;
-  const reason = "its patterns take several steps here, so it cannot be part of a transaction";
-  throw new ErrorReply(error(`ERR ${invocation.command.title} is not available inside MULTI: ${reason}`));
-}
-
 function run(invocation: Invocation): Promise<Reply> {
   const { bare, options } = parse(invocation);
   return options === null ? staged(bare, bare.keys.at(-1)) : sortWithPatterns(invocation, options);
@@ -69,6 +61,5 @@ function run(invocation: Invocation): Promise<Reply> {
 
 export const sort: Policy = acrossSlots(run, {
   plan,
-  planInTransaction,
-  note: "on a cluster, the keys of BY and GET patterns are read one by one, and such patterns are refused inside MULTI",
+  note: "on a cluster, the keys of BY and GET patterns are read one by one",
 });

@@ -73,12 +73,14 @@ function heaviestSlot(keys: Key[], sizes: Map<string, number>): number {
 }
 
 /** Runs the command in the destination's slot or, without a destination, where the least must be copied. */
-export async function staged(invocation: Invocation, destination?: Key): Promise<Reply> {
+export async function staged(
+  invocation: Invocation,
+  destination?: Key,
+  measured?: Map<string, number>,
+): Promise<Reply> {
   const keys = distinct(invocation.keys);
-  const sizes = await measure(
-    invocation,
-    keys.filter((key) => key.slot !== destination?.slot),
-  );
+  const movable = keys.filter((key) => key.slot !== destination?.slot);
+  const sizes = measured ?? (await measure(invocation, movable));
   const slot = destination?.slot ?? heaviestSlot(keys, sizes);
   const foreign = keys.filter((key) => key.slot !== slot);
   checkSize(

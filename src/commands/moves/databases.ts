@@ -105,26 +105,36 @@ const copying: Transfer = {
 };
 
 function policyOf(transfer: Transfer, note: string): Policy {
-  const planInTransaction = (invocation: Invocation): Plan | null =>
-    transfer.plan(invocation, transfer.target(invocation));
-  return {
-    class: "per slot",
-    note,
-    planInTransaction,
-    plan(invocation) {
-      const target = transfer.target(invocation);
-      return invocation.proxy.record.writable[target.database] === 1 ? transfer.plan(invocation, target) : null;
-    },
-    async run(invocation) {
-      const { database } = transfer.target(invocation);
-      await invocation.proxy.record.note(database).catch((cause: Error) => {
-        throw new ErrorReply(notRun(`cannot record that database ${database} is in use: ${cause.message}`));
-      });
-      // Noting may have shown a conflict, which `target` reports.
-      const run = (): Promise<Reply> => transfer.run(invocation, transfer.target(invocation));
-      return perform(invocation, { class: "per slot", plan: planInTransaction, run });
-    },
+  const plan = (invocation: Invocation): Plan | null => {
+    const target = transfer.target(invocation);
+    return invocation.proxy.record.writable[target.database] === 1 ? transfer.plan(invocation, target) : null;
   };
+  const run = async (invocation: Invocation): Promise<Reply> => {
+    const { database } = transfer.target(invocation);
+    await invocation.proxy.record.note(database).catch((cause: Error) => {
+      throw new ErrorReply(notRun(`cannot record that database ${database} is in use: ${cause.message}`));
+    });
+    // Noting may have shown a conflict, which `target` reports.
+    return perform(invocation, {
+      class: "per slot",
+      plan,
+      run: () => transfer.run(invocation, transfer.target(invocation)),
+    });
+  };
+  return { class: "per slot", note, plan, run };
+}
+
+/** The database that a command writes to: for MOVE and COPY, not always the client's. */
+export function databaseWrittenBy(invocation: Invocation): number {
+  const { name } = invocation.command;
+  if (name !== "move" && name !== "copy") return invocation.database;
+  try {
+    return (name === "move" ? moving : copying).target(invocation).database;
+  } catch (thrown) {
+    // It will fail with this error when it runs, and write nothing.
+    if (thrown instanceof ErrorReply) return invocation.database;
+    throw thrown;
+  }
 }
 
 export const move = policyOf(moving, "exact unless one of the two databases is pinned, when it goes through an escrow");

@@ -1,0 +1,45 @@
+// SUNION, SINTER and SDIFF from plain reads, which are as exact as staging, write nothing, and may go to replicas.
+import { MULTI_KEY } from "../../backend/call.ts";
+import { orThrow, set } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { perform } from "../execute.ts";
+import type { Invocation } from "../invocation.ts";
+import type { Plan } from "../policy.ts";
+import { copyLimit, distinct, measure } from "./operands.ts";
+import { staged } from "./staging.ts";
+
+/** Above this, staging is the cheaper: it leaves the largest set where it is, and does not hold up the worker. */
+const PLAIN_READ_BYTES = 1 << 20;
+const INTEGER = /^(0|-?[1-9]\d{0,14})$/;
+
+function combine(name: string, [first, ...others]: Set<string>[]): string[] {
+  if (name === "sinter") return [...others.reduce((shared, other) => shared.intersection(other), first)];
+  const rest = new Set(others.flatMap((other) => [...other]));
+  return [...(name === "sunion" ? first.union(rest) : first.difference(rest))];
+}
+
+function plainPlan({ command, keys, protocol }: Invocation): Plan {
+  const parts = [...Map.groupBy(keys, (key) => key.slot)].map(([slot, group], at) => ({
+    slot,
+    args: [command.name === "sdiff" && at > 0 ? "sunion" : command.name, ...group.map((key) => key.stored)],
+    flags: command.callFlags | (group.length > 1 ? MULTI_KEY : 0),
+  }));
+  const merge = (replies: Reply[]): Reply => {
+    const sets = replies.map((reply) => new Set(orThrow(reply).value() as string[]));
+    const members = combine(command.name, sets);
+    // Redis promises no order, but gives a small set of integers sorted, and applications come to rely on that.
+    if (members.every((member) => INTEGER.test(member))) members.sort((a, b) => Number(a) - Number(b));
+    return set(protocol, members);
+  };
+  return { parts, merge };
+}
+
+export async function combineSets(invocation: Invocation): Promise<Reply> {
+  const sizes = await measure(invocation, distinct(invocation.keys));
+  const bytes = sizes.values().reduce((total, size) => total + size, 0);
+  if (bytes <= Math.min(PLAIN_READ_BYTES, copyLimit(invocation.proxy))) {
+    return perform(invocation, { class: "per slot", plan: plainPlan });
+  }
+  const reply = await staged(invocation, undefined, sizes);
+  return invocation.protocol === 3 && reply.isAggregate ? set(3, reply.elements()) : reply;
+}
