@@ -1,6 +1,6 @@
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
-import { Block, type BlockResult, type CallOptions, CommandCall, NO_SLOT } from "./call.ts";
+import { Block, type BlockResult, type CallOptions, CommandCall, NO_SLOT, REPLICA_LANE } from "./call.ts";
 import { isNotRun, notRun } from "./failures.ts";
 import { type LinkContext, Node } from "./node.ts";
 import type { PrivateLink } from "./private-link.ts";
@@ -71,9 +71,9 @@ export class Backend {
   callNode(node: Node, args: Argument[], options: CallOptions = {}): Promise<Reply> {
     return new Promise((resolve) => {
       const call = new CommandCall(NO_SLOT, encodeCommand(args), options, resolve);
-      const link = node.link(call.lane);
+      const link = node.link(call.lane | (node === node.shard.primary ? 0 : REPLICA_LANE));
       if (link.downSince === 0) link.send(call);
-      else resolve(node.downError(call.lane));
+      else resolve(node.downError(link.lane));
     });
   }
 

@@ -23,8 +23,14 @@ export const NO_SLOT = -1;
 
 /** A link serves one protocol and one of the backend's databases, so it never changes state under its calls. */
 export function laneOf(protocol: Protocol, backendDatabase: number): number {
-  return backendDatabase * 2 + (protocol - 2);
+  return backendDatabase * 4 + (protocol - 2);
 }
+
+/**
+ * Added to a lane for reads from a replica. Only such a link says READONLY,
+ * so a primary that has been demoted redirects reads instead of answering them late.
+ */
+export const REPLICA_LANE = 2;
 
 /** The state of a call that could not be delivered at the first try. */
 export interface Detour {
@@ -35,6 +41,8 @@ export interface Detour {
   ask: { target: Node; owner: Node | null } | null;
   /** The error with which a node turned it away for now, which is its answer if it cannot be sent again. */
   refusal: Reply | null;
+  /** The node will take no write for this slot, so none of the origin's later writes has run there either. */
+  wrongNode: boolean;
 }
 
 /** One message for a backend, and the one reply that it is owed. Fields are set in the constructor alone, for speed. */

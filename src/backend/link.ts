@@ -82,10 +82,6 @@ export class Link {
     return this.#first === null;
   }
 
-  get oldest(): Call | null {
-    return this.#first;
-  }
-
   send(call: Call): void {
     if (this.#last === null) this.#first = call;
     else this.#last.nextOnLink = call;

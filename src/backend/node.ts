@@ -3,6 +3,7 @@ import type { Settings } from "../config/parameters.ts";
 import type { Counters } from "../metrics/counters.ts";
 import type { Argument } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
+import { REPLICA_LANE } from "./call.ts";
 import { notRun } from "./failures.ts";
 import type { Destination } from "./link.ts";
 import type { Shard } from "./shard.ts";
@@ -71,7 +72,8 @@ export class Node {
     const credentials = password === "" ? [] : ["AUTH", Buffer.from(username || "default"), Buffer.from(password)];
     // HELLO is also the sign of life: a frozen node accepts connections, and a busy or loading one still answers this.
     const handshake: Argument[][] = [["HELLO", 2 + (lane & 1), ...credentials]];
-    if (lane > 1) handshake.push(["SELECT", lane >> 1]);
+    if (lane >> 2 > 0) handshake.push(["SELECT", lane >> 2]);
+    if ((lane & REPLICA_LANE) !== 0 && this.context.cluster) handshake.push(["READONLY"]);
     const { host, port } = this.view;
     return { host, port, tls, handshake: [...handshake, ...extraSteps], counters, shardIndex: this.shard.index };
   }

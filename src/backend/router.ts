@@ -10,10 +10,12 @@ import {
   NO_SLOT,
   ON_REPLICA,
   REPEATABLE,
+  REPLICA_LANE,
   SCRIPT,
 } from "./call.ts";
 import { notRun, outcomeUnknown } from "./failures.ts";
 import type { LinkContext, Node } from "./node.ts";
+import { provesKey } from "./proves-key.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
 import type { CallHandler, SharedLink } from "./shared-link.ts";
 import { SLOT_COUNT } from "./slot.ts";
@@ -69,7 +71,7 @@ export class Router implements CallHandler {
 
   /** The caller keeps its origin's later writes back until this is answered, so it needs no fence. */
   sendToReplica(call: Call, replica: Node): void {
-    const link = replica.link(call.lane);
+    const link = replica.link(call.lane | REPLICA_LANE);
     if (link.downSince !== 0) return this.send(call);
     call.flags |= ON_REPLICA;
     this.#context.counters.add(Count.replica_reads_total);
@@ -87,10 +89,13 @@ export class Router implements CallHandler {
     if (slot === NO_SLOT) return call.onReply(reply);
     const failed = reply.bytes[reply.start] === MINUS;
     if ((call.flags & ON_REPLICA) !== 0) {
-      return failed && !reply.text.startsWith("WRONGTYPE") ? this.#fallBack(call) : call.onReply(reply);
+      const doubtful = failed ? !reply.text.startsWith("WRONGTYPE") : this.#context.cluster && !provesKey(reply);
+      return doubtful ? this.#fallBack(call) : call.onReply(reply);
     }
     this.#inFlight[slot]--;
-    if (!(failed && this.#bounce(call, reply, node))) {
+    if (this.#holding && this.#ranOnDemoted(call)) {
+      this.#hold(call);
+    } else if (!(failed && this.#bounce(call, reply, node))) {
       if (node.refusingSince !== 0) node.refusingSince = 0;
       if (this.#holding) this.#failOvertaken(call);
       call.onReply(reply);
@@ -175,10 +180,19 @@ export class Router implements CallHandler {
       detour.deadline = Math.min(detour.deadline, node.refusingSince + this.#context.settings.backend_timeout);
       this.#directory.refreshSoon();
     }
+    detour.wrongNode = redirect?.kind === "MOVED" || verdict.text.startsWith("READONLY");
     detour.refusal = redirect === null ? verdict : null;
     detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners[call.slot] } : null;
     detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
     return true;
+  }
+
+  /** A demoted primary turns a write away, but answers the read behind it, which must then be made again. */
+  #ranOnDemoted(read: Call): boolean {
+    if ((read.flags & REPEATABLE) === 0 || read.origin === null) return false;
+    const turnedAway = (call: Call): boolean =>
+      call.origin === read.origin && call.detour?.wrongNode === true && byOrder(call, read) < 0;
+    return this.#held.get(read.slot)?.some(turnedAway) ?? false;
   }
 
   /** A node can refuse one call and accept the next, as when it ends loading. The first must then not run late. */
@@ -208,7 +222,7 @@ export class Router implements CallHandler {
   #hold(call: Call): Detour {
     this.#fence(call.slot).push(call);
     const deadline = performance.now() + this.#context.settings.backend_timeout;
-    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null };
+    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null, wrongNode: false };
     return call.detour;
   }
 

@@ -1,8 +1,11 @@
 import { ShardCount, shardCell } from "../metrics/counters.ts";
 import type { Reply } from "../resp/reply.ts";
-import { type Call, ON_REPLICA } from "./call.ts";
+import { type Call, REPLICA_LANE } from "./call.ts";
 import { Link, type LinkOwner } from "./link.ts";
 import type { Node } from "./node.ts";
+
+/** Long enough for a demoted node that is alive to give its own last answers. */
+const DEMOTION_GRACE_MS = 500;
 
 export interface CallHandler {
   onAnswer(call: Call, reply: Reply, node: Node): void;
@@ -47,7 +50,10 @@ export class SharedLink implements LinkOwner {
   }
 
   sweep(elapsedMs: number): void {
-    const timeout = this.node.context.settings.backend_timeout;
+    const { node } = this;
+    const replaced = node.retired || (node !== node.shard.primary && (this.lane & REPLICA_LANE) === 0);
+    // Calls that wait on a former primary keep their slots fenced, although the new one is ready.
+    const timeout = Math.min(node.context.settings.backend_timeout, replaced ? DEMOTION_GRACE_MS : Infinity);
     if (this.#link.closed) {
       this.#reconnect();
     } else if (this.#link.stalledFor(elapsedMs) >= timeout) {
@@ -61,7 +67,7 @@ export class SharedLink implements LinkOwner {
 
   /** A demoted primary may still owe answers to writes, and those are worth waiting for. */
   abandonReplicaReads(): void {
-    if (((this.#link.oldest?.flags ?? 0) & ON_REPLICA) !== 0) this.close("it fails its health checks");
+    if ((this.lane & REPLICA_LANE) !== 0 && !this.idle) this.close("it fails its health checks");
   }
 
   close(reason: string, since = performance.now()): void {
@@ -97,7 +103,6 @@ export class SharedLink implements LinkOwner {
   }
 
   #connect(): Link {
-    // READONLY changes nothing on a primary, and any node may become a replica while the link lives.
-    return new Link(this.node.destination(this.lane, this.node.context.cluster ? [["READONLY"]] : []), this);
+    return new Link(this.node.destination(this.lane), this);
   }
 }

@@ -38,7 +38,13 @@ export function readThroughCache(
   const { cache, hotKeys, settings, counters } = session.proxy;
   const { bytes, offsets, start, end } = frame;
   const { database, protocol } = session;
-  if (session.watching || session.mayBeWriting(slot) || end - start > LARGEST_REQUEST || keyCount > MOST_KEYS)
+  if (
+    session.watching ||
+    session.tracking ||
+    session.mayBeWriting(slot) ||
+    end - start > LARGEST_REQUEST ||
+    keyCount > MOST_KEYS
+  )
     return null;
 
   let hash = 0;

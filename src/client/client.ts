@@ -124,6 +124,15 @@ export class Client implements Connection, RequestQueue {
   }
 
   onBlocked(): void {
+    // Behind a blocked command there are only pushes, which must not wait as long as it does.
+    const blocked = this.#first;
+    for (let next = blocked?.nextOfClient; blocked && next?.reply; next = blocked.nextOfClient) {
+      blocked.nextOfClient = next.nextOfClient;
+      if (next === this.#last) this.#last = blocked;
+      this.#inFlight--;
+      this.#parkedBytes -= next.reply.size;
+      this.#outbox.appendReply(next.reply);
+    }
     if (this.#peerClosed) this.close();
     else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
     else this.#regulate();

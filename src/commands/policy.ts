@@ -47,6 +47,8 @@ export interface Policy {
   run?(invocation: Invocation): Reply | Promise<Reply>;
   /** Replaces `plan` inside MULTI. */
   planInTransaction?(invocation: Invocation): Plan | null;
+  /** Replaces `run` inside MULTI, where nothing may block. */
+  runInTransaction?(invocation: Invocation): Reply | Promise<Reply>;
 }
 
 /** By lower-case name: `get`, `client|list`, or `cluster` for all subcommands that have no row. */

@@ -80,6 +80,8 @@ export class Session {
   blocker: Blocker | null = null;
   /** Under WATCH a stale read loses an update, so none may come from a replica or the cache. */
   watching = false;
+  /** With CLIENT TRACKING on, a read from a replica or the cache could be older than a push already sent. */
+  tracking = false;
   /** Nothing stands between a command and plain forwarding. */
   plain = true;
   /** Commands that may change data and are not answered yet. */
@@ -191,6 +193,8 @@ export class Session {
     if ((flags & MULTI_KEY) !== 0 && backend.context.cluster) {
       this.#multiKeySlots ??= new Set();
       this.#multiKeySlots.add(slot);
+      // From a replica's reply to several keys, nobody could tell that one of them has just migrated.
+      if ((flags & SCRIPT) === 0) return backend.router.send(call);
     }
     if ((flags & ANY_COPY) !== 0 && (settings.read_write_splitting || (flags & SCRIPT) !== 0)) {
       const reader = backend.ownerOf(slot)?.shard.nextReader();
@@ -205,7 +209,7 @@ export class Session {
   /** Whether the node is fit for reads and is known to hold all of this client's writes. */
   mayReadFrom(node: Node): boolean {
     const { shard } = node;
-    if (this.pendingWrites > 0 || this.watching) return node === shard.primary;
+    if (this.pendingWrites > 0 || this.watching || this.tracking) return node === shard.primary;
     return shard.canRead(node, Math.max(this.#writeRound, this.#writeRounds?.[shard.index] ?? -1));
   }
 

@@ -127,5 +127,5 @@ function wholeScalarEnd(chunk: Buffer, start: number, end: number): number {
     length = length * 10 + digit;
   }
   const next = at + length + 4;
-  return next <= end && chunk[at] === CR && chunk[next - 1] === LF ? next : INCOMPLETE;
+  return next <= end && chunk[at] === CR && chunk[at + 1] === LF && chunk[next - 1] === LF ? next : INCOMPLETE;
 }

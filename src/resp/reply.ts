@@ -1,4 +1,5 @@
 const CR = 0x0d;
+const LF = 0x0a;
 const MINUS = 0x2d;
 
 export type Protocol = 2 | 3;
@@ -133,19 +134,25 @@ export function hasBody(type: number): boolean {
 
 function lineEnd(bytes: Buffer, start: number): number {
   let at = start;
-  while (bytes[at] !== CR) at++;
-  return at + 2;
+  while (bytes[at] !== LF) at++;
+  return at + 1;
 }
 
-/** The value at `start` must be whole. A count of values owed replaces recursion, so depth has no limit. */
+/**
+ * The value at `start` must be whole, by the same rules as `ReplyReader`'s.
+ * A count of values owed replaces recursion, so depth has no limit.
+ */
 function valueEnd(bytes: Buffer, start: number): number {
   let at = start;
   for (let owed = 1; owed > 0; owed--) {
     const type = bytes[at];
     const next = lineEnd(bytes, at);
     let count = 0;
-    for (let digit = at + 1; digit < next - 2; digit++) count = count * 10 + bytes[digit] - 0x30;
-    const isNull = bytes[at + 1] === MINUS;
+    let isNull = false;
+    for (let digit = at + 1; digit < next - 1; digit++) {
+      if (bytes[digit] === MINUS) isNull = true;
+      else if (bytes[digit] !== CR) count = count * 10 + bytes[digit] - 0x30;
+    }
     at = next;
     if (isNull) continue;
     if (hasBody(type)) at += count + 2;
