@@ -167,6 +167,9 @@ describe.concurrent("running proxies", () => {
 
     await server.call("DEL", RECORD);
     await until(async () => Bun.deepEquals(await recordOf(server), record));
+    expect(await first.call("DBSIZE")).toBe(0);
+    await first.call("FLUSHALL");
+    await until(async () => Bun.deepEquals(await recordOf(server), record));
   });
 
   test("refuse only the keys whose pin another proxy changed", async () => {
