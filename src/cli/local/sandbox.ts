@@ -5,7 +5,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 
 /** Its input ends when the owner closes it or dies, so it cleans up even after a SIGKILL. */
-const REAPER = `read _; cd "$1" && for file in *.pid; do kill -9 "\${file%.pid}"; done; rm -rf "$1"`;
+const REAPER = `trap "" TERM; read _; cd "$1" && for file in *.pid; do kill -9 "\${file%.pid}"; done; rm -rf "$1"`;
 
 /** A temporary folder and the processes that work in it. Neither outlives this process. */
 export class Sandbox {
