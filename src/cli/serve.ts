@@ -24,6 +24,12 @@ async function requireFreePort({ bind, port }: Settings): Promise<void> {
   if (socket !== null) throw new Error(`cannot listen: port ${port} is already in use on ${bind}`);
 }
 
+/** Port 0 would give each worker a different one. */
+function pickPort(hostname: string): number {
+  using listener = Bun.listen({ hostname, port: 0, socket: { data() {} } });
+  return listener.port;
+}
+
 /** At the open-file limit new clients hang with no event. Each client may also need a backend link of its own. */
 function clientCeiling(): number {
   if (process.platform !== "linux") return Number.POSITIVE_INFINITY;
@@ -87,10 +93,9 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
   });
 
   await requireFreePort(settings);
-  const supervisor = new Supervisor();
-  // The first worker turns port 0 into the port that the others share.
-  settings.port = await supervisor.start(0);
-  await Promise.all(Array.from({ length: settings.workers - 1 }, (_, index) => supervisor.start(index + 1)));
+  settings.port ||= pickPort(settings.bind);
+  const supervisor = new Supervisor(settings.workers);
+  await supervisor.start();
   const { cluster, shards } = control.topology;
   log.info(
     {

@@ -1,21 +1,27 @@
 import { Worker } from "node:worker_threads";
 import { log } from "../metrics/log.ts";
 import { connectWorker } from "../threads/topic.ts";
-import { reportListening } from "./worker-topics.ts";
+import { askToListen, reportListening } from "./worker-topics.ts";
 
 /** A worker that dies again and again must not keep a core busy with starting. */
 const RESTART_GAP_MS = 1000;
 
 /** Starts worker threads, and replaces one that ends. */
 export class Supervisor {
-  readonly #starting = new Map<number, PromiseWithResolvers<number>>();
+  readonly #starting = new Map<number, PromiseWithResolvers<void>>();
   readonly #listening = new Set<number>();
   #stopped = false;
 
-  constructor() {
-    reportListening.serve(({ index, port, failure }) => {
+  constructor(readonly workers: number) {
+    const allReady = Promise.withResolvers<void>();
+    let ready = 0;
+    askToListen.serve(() => {
+      if (++ready === workers) allReady.resolve();
+      return allReady.promise;
+    });
+    reportListening.serve(({ index, failure }) => {
       const starting = this.#starting.get(index);
-      if (failure === undefined) starting?.resolve(port);
+      if (failure === undefined) starting?.resolve();
       else starting?.reject(new Error(`cannot listen: ${failure}`));
     });
   }
@@ -24,9 +30,13 @@ export class Supervisor {
     return this.#listening.size > 0 && !this.#stopped;
   }
 
-  /** Resolves with its port once it listens. */
-  async start(index: number): Promise<number> {
-    const starting = Promise.withResolvers<number>();
+  /** Resolves once all listen. */
+  async start(): Promise<void> {
+    await Promise.all(Array.from({ length: this.workers }, (_, index) => this.#start(index)));
+  }
+
+  async #start(index: number): Promise<void> {
+    const starting = Promise.withResolvers<void>();
     const startedAt = performance.now();
     const worker = new Worker(Bun.main, { workerData: index });
     this.#starting.set(index, starting);
@@ -36,12 +46,11 @@ export class Supervisor {
       starting.reject(new Error(`worker ${index} ended while it was starting`));
       if (this.#listening.delete(index)) this.#replace(index, startedAt + RESTART_GAP_MS - performance.now());
     });
-    const port = await starting.promise.catch(async (cause) => {
+    await starting.promise.catch(async (cause) => {
       await worker.terminate();
       throw cause;
     });
     this.#listening.add(index);
-    return port;
   }
 
   stop(): void {
@@ -52,7 +61,7 @@ export class Supervisor {
     await Bun.sleep(Math.max(0, delayMs));
     if (this.#stopped) return;
     log.warn({ worker: index }, "replacing a worker that ended; its clients were disconnected");
-    await this.start(index).catch((cause: Error) => {
+    await this.#start(index).catch((cause: Error) => {
       log.error({ worker: index }, cause.message);
       this.#replace(index, RESTART_GAP_MS);
     });

@@ -28,8 +28,10 @@ export interface WorkerStart {
 
 /** A worker's first question. From its answer on, the worker hears of every change. */
 export const askStart = new Topic<void, WorkerStart>("worker.start");
-/** The port on which a worker listens, or why it cannot. */
-export const reportListening = new Topic<{ index: number; port: number; failure?: string }, void>("worker.listening");
+/** Answered when every worker is ready, or the first to listen would get all of a waiting connection pool. */
+export const askToListen = new Topic<void, void>("worker.ready");
+/** That a worker listens, or why it cannot. */
+export const reportListening = new Topic<{ index: number; failure?: string }, void>("worker.listening");
 export const refreshTopology = new Topic<void, Topology>("topology.refresh");
 export const topologyChanged = new Topic<Topology, void>("topology.changed");
 export const certificatesChanged = new Topic<TlsOptions, void>("certificates.changed");

@@ -19,6 +19,7 @@ import { Counters } from "../metrics/counters.ts";
 import { log } from "../metrics/log.ts";
 import {
   askStart,
+  askToListen,
   certificatesChanged,
   drain,
   refreshTopology,
@@ -90,10 +91,11 @@ export async function runWorker(index: number): Promise<void> {
     while (clientsOf(proxy).some((client) => client.lingeringSince === 0)) await Bun.sleep(5);
   });
 
+  await askToListen.askMain();
   try {
-    settings.port = listener.listen(settings.port, start.listenerTls);
+    listener.listen(settings.port, start.listenerTls);
   } catch (cause) {
-    return reportListening.askMain({ index, port: settings.port, failure: (cause as Error).message });
+    return reportListening.askMain({ index, failure: (cause as Error).message });
   }
-  await reportListening.askMain({ index, port: settings.port });
+  await reportListening.askMain({ index });
 }

@@ -39,8 +39,8 @@ export class Listener {
     };
   }
 
-  /** Returns the port. Called again with new certificates, it replaces the listener and keeps its clients. */
-  listen(port: number, tls: TLSOptions | undefined): number {
+  /** Called again with new certificates, it replaces the listener and keeps its clients. */
+  listen(port: number, tls: TLSOptions | undefined): void {
     const { bind: hostname, unix_socket: unix } = this.#proxy.settings;
     const options = { hostname, port, tls, socket: this.#handlers(), allowHalfOpen: true, reusePort: true };
     const listener = Bun.listen<Accepted>(options);
@@ -55,7 +55,6 @@ export class Listener {
     if (unix !== "" && this.#proxy.workerIndex === 0) {
       this.#unix ??= Bun.listen<Accepted>({ unix, socket: this.#handlers(), allowHalfOpen: true });
     }
-    return listener.port;
   }
 
   stop(): void {
