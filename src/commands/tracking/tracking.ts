@@ -1,0 +1,174 @@
+import { Count } from "../../metrics/counters.ts";
+import { push } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Command } from "../command.ts";
+import { perform, sendPlan } from "../execute.ts";
+import type { Invocation } from "../invocation.ts";
+import { isWord } from "../key-positions.ts";
+import type { Plan, Policy } from "../policy.ts";
+import type { Feature, Session } from "../session.ts";
+import { Transaction } from "../transactions/transaction.ts";
+import { Broadcast } from "./broadcast.ts";
+import { reach, tell } from "./messages.ts";
+import type { Options } from "./options.ts";
+import { ReadKeys } from "./read-keys.ts";
+import type { Source } from "./source.ts";
+
+const SCRIPTS = /^(eval|evalsha|fcall)(_ro)?$/;
+const FLUSHES = new Set(["flushdb", "flushall"]);
+
+/** A script counts as reading the keys that it declares. */
+function reads({ command, keys }: Invocation): boolean {
+  return (command.has("readonly") || SCRIPTS.test(command.name)) && keys.length > 0;
+}
+
+/** As in Redis, CLIENT CACHING holds for the next command that is not itself CLIENT, or for a whole transaction. */
+function keepsCaching({ name }: Command): boolean {
+  return name.startsWith("client|") || name === "multi";
+}
+
+/** A client with CLIENT TRACKING on. Its keys are watched before they are read, so that no change falls in between. */
+export class Tracking implements Feature {
+  options: Options = { mode: "default", redirect: 0, prefixes: [] };
+  /** CLIENT CACHING has reversed the mode for the next command. */
+  caching = false;
+  redirectBroken = false;
+  readonly #session: Session;
+  #source: Source | null = null;
+  /** Under REDIRECT, the tracked reads so far. The target's queue knows nothing of them. */
+  #answered: Promise<unknown> = Promise.resolve();
+
+  constructor(session: Session) {
+    this.#session = session;
+    session.tracking = true;
+    session.proxy.counters.add(Count.tracking_clients);
+  }
+
+  /** Resolves with the reason, if changes cannot be heard. */
+  async configure(options: Options): Promise<Reply | undefined> {
+    const invalidate = (names: string[] | null): void => this.#invalidate(names);
+    const session = this.#session;
+    this.#source ??=
+      options.mode === "bcast" ? new Broadcast(session, invalidate) : new ReadKeys(session.proxy, invalidate);
+    const source = this.#source;
+    if (source instanceof Broadcast) {
+      const failure = await source.opened();
+      if (failure !== undefined) return failure;
+      source.prefixes = options.prefixes;
+    }
+    this.options = options;
+    this.redirectBroken = false;
+    return undefined;
+  }
+
+  release(): void {
+    this.#source?.close();
+    this.#source = null;
+    this.#session.tracking = false;
+    this.#session.proxy.counters.add(Count.tracking_clients, -1);
+  }
+
+  onRejected(reply: Reply): Reply {
+    this.caching &&= this.#session.find(Transaction) !== undefined;
+    return reply;
+  }
+
+  describe(): { flags: string; fields: Record<string, number> } {
+    const { mode, redirect } = this.options;
+    return { flags: `t${this.redirectBroken ? "R" : ""}${mode === "bcast" ? "B" : ""}`, fields: { redir: redirect } };
+  }
+
+  policyFor(invocation: Invocation, policy: Policy): Policy {
+    const { command } = invocation;
+    const transaction = this.#session.find(Transaction);
+    if (transaction !== undefined && command.name !== "exec" && command.name !== "discard") return policy;
+    const commands =
+      command.name === "exec" && transaction ? transaction.queued.map((each) => each.invocation) : [invocation];
+    const tracked = this.#trackedAmong(commands);
+    const writes = commands.filter((each) => each.command.writes && this.#source?.covers(each));
+    const flushes = commands.some((each) => FLUSHES.has(each.command.name));
+    const caching = this.caching || commands.some((each) => each.command.name === "client|caching");
+    const spendsCaching = caching && !keepsCaching(command);
+    if (tracked.length === 0 && writes.length === 0 && !flushes && !spendsCaching) return policy;
+
+    const run = async (): Promise<Reply> => {
+      const reply = await this.#afterArming(tracked, () => perform(invocation, policy));
+      // An EXEC whose keys could not be watched has not run, and is over all the same.
+      if (transaction !== undefined && this.#session.find(Transaction) === transaction) transaction.end();
+      this.caching = false;
+      // A client that reads its cache right after its own write must find the invalidation there with the reply.
+      if (flushes && !reply.isError) this.#source?.invalidateAll();
+      await Promise.all(commands.map((each) => each.command.writes && this.#source?.catchUp(each)));
+      return reply;
+    };
+    const special = transaction !== undefined || flushes || SCRIPTS.test(command.name);
+    if (special || (tracked.length === 0 && writes.length === 0)) return { class: policy.class, run };
+    const plan = (): Plan | null => {
+      const inner = policy.answer === undefined ? policy.plan?.(invocation) : null;
+      if (!inner) return null;
+      if (tracked.length > 0) return this.#delayed(invocation, inner);
+      return this.caching ? null : this.#caughtUp(invocation, inner);
+    };
+    return { class: policy.class, plan, run };
+  }
+
+  #trackedAmong(commands: Invocation[]): Invocation[] {
+    const { mode } = this.options;
+    let { caching } = this;
+    return commands.filter((each) => {
+      caching ||= each.command.name === "client|caching" && isWord(each.args[2], mode === "optin" ? "yes" : "no");
+      return reads(each) && (mode === "optin" ? caching : mode !== "optout" || !caching);
+    });
+  }
+
+  /** The read leaves once its keys are watched. Meanwhile later reads go on, and later writes wait. */
+  #delayed(read: Invocation, inner: Plan): Plan | null {
+    const session = this.#session;
+    if (!inner.parts.every(({ slot, flags }) => session.admits(slot, flags))) return null;
+    const send = (): Promise<Reply> => new Promise((resolve) => sendPlan(read, inner, resolve));
+    return {
+      parts: [],
+      merge: () => {
+        this.caching = false;
+        session.readAside();
+        return this.#afterArming([read], send);
+      },
+    };
+  }
+
+  #caughtUp(write: Invocation, inner: Plan): Plan {
+    return {
+      parts: inner.parts,
+      merge: async (replies) => {
+        const reply = await inner.merge(replies);
+        await this.#source?.catchUp(write);
+        return reply;
+      },
+    };
+  }
+
+  #afterArming(tracked: Invocation[], serve: () => Promise<Reply>): Promise<Reply> {
+    const answer = Promise.all(tracked.map((read) => this.#source?.arm(read))).then(
+      (failures) => failures.find(Boolean) ?? serve(),
+    );
+    if (this.options.redirect !== 0 && tracked.length > 0)
+      this.#answered = this.#answered.then(() => answer).then(() => {});
+    return answer;
+  }
+
+  #invalidate(names: string[] | null): void {
+    const { redirect } = this.options;
+    if (redirect === 0) tell(this.#session, names);
+    else void this.#redirect(redirect, names);
+  }
+
+  async #redirect(id: number, names: string[] | null): Promise<void> {
+    // Eviction can report a key before the read that is arming it has been noted.
+    await Promise.resolve();
+    await this.#answered;
+    if (await reach(id, names)) return;
+    this.redirectBroken = true;
+    const { protocol, connection } = this.#session;
+    if (protocol === 3) connection.pushInOrder(push(3, ["tracking-redir-broken", id]));
+  }
+}
