@@ -1,9 +1,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import fc from "fast-check";
 import { backends, startPair } from "./support/differential.ts";
-import { until } from "./support/until.ts";
-
-const blocked = async (side) => Number(/blocked_clients:(\d+)/.exec(await side.call("INFO", "clients"))[1]);
+import { blockedIn } from "./support/waiting.ts";
 
 describe.each(backends)("$name", (backend) => {
   let pair;
@@ -28,15 +26,10 @@ describe.each(backends)("$name", (backend) => {
       const [actual, expected] = await Promise.all(
         [pair.proxy, pair.reference].map(async (side) => {
           using clients = new DisposableStack();
-          const connect = async () => clients.use(await side.connect({ protocol, db }));
-          const other = await connect();
+          const other = clients.use(await side.connect({ db }));
           await other.pipeline(setup.map(tagged));
           const waiters = [];
-          for (const line of waiting) {
-            waiters.push(await connect());
-            waiters.at(-1).send(...tagged(line).split(" "));
-            await until(async () => (await blocked(side)) === waiters.length);
-          }
+          for (const line of waiting) waiters.push(clients.use(await blockedIn(side, tagged(line), { protocol, db })));
           for (const line of waking) await other.call(...tagged(line).split(" "));
           return await Promise.all(waiters.map((waiter) => waiter.readRaw()));
         }),

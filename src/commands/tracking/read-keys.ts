@@ -13,7 +13,7 @@ interface Entry extends Watcher {
   owner: ReadKeys;
   key: Key;
   /** Resolves with the error, if the watch could not be armed. */
-  armed: Promise<Reply | undefined>;
+  armed?: Promise<Reply | undefined>;
 }
 
 interface Table {
@@ -84,7 +84,7 @@ export class ReadKeys implements Source {
   }
 
   #add(key: Key, backendDatabase: number): Entry {
-    const entry = { owner: this, key, onChange: () => this.#fire(entry) } as Entry;
+    const entry: Entry = { owner: this, key, onChange: () => this.#fire(entry) };
     this.#entries.set(key.stored, entry);
     this.#table.entries.add(entry);
     this.#table.bytes += weightOf(key);
