@@ -117,5 +117,7 @@ export async function moveThroughEscrow(invocation: Invocation, request: MoveReq
   // After a slow move, recovery may have read the escrow and be about to deliver it: the receipt must then stay.
   const unseen = Math.max(performance.now() - startedAt, Date.now() - startedOn) < LEFT_ALONE_MS / 2;
   if (unseen && !closed.isError) await forget(proxy, move);
+  // A flush may have taken the entry meanwhile, and without one the receipt would stay for ever.
+  else void enter(proxy, move);
   return resultOf(receipt.text, contents, request);
 }

@@ -2,6 +2,7 @@
 import { REPEATABLE } from "../../backend/call.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { JOURNAL_SLOTS, journalKey } from "../../keyspace/escrow-names.ts";
+import { SCRIPTS_KEY } from "../../keyspace/scripts-key.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
@@ -21,7 +22,7 @@ if ARGV[1] ~= '' and size <= ${SMALL_SHARD} then return {size - #redis.call('KEY
 for i = 2, #ARGV do
   if redis.pcall('EXISTS', ARGV[i]) == 1 then
     size = size - 1
-    if ARGV[i] ~= '${RECORD_KEY}' then moving = 1 end
+    if ARGV[i]:find('}moves$') then moving = 1 end
   end
 end
 return {size, moving}`,
@@ -30,7 +31,7 @@ return {size, moving}`,
 const CANCEL = new OwnScript("allow-oom", "return redis.call('SET', KEYS[1], 'delivered', 'NX')");
 
 /**
- * Each shard's DBSIZE in one of the backend's databases, without the record and the keys of moves. It costs one call
+ * Each shard's DBSIZE in one of the backend's databases, without the proxy's own keys. It costs one call
  * for each shard unless moves are in progress. `send` picks the node. Rejects with an ErrorReply.
  */
 export async function sizesWithoutReserved(
@@ -48,7 +49,7 @@ export async function sizesWithoutReserved(
       }),
     );
   };
-  const fixed = [RECORD_KEY, ...JOURNAL_SLOTS.map(journalKey)];
+  const fixed = [RECORD_KEY, SCRIPTS_KEY, ...JOURNAL_SLOTS.map(journalKey)];
   let counts = await count("", fixed);
   if (counts.some(([, moving]) => moving === 1)) {
     const ofMoves = (await readJournals(proxy)).flatMap(({ escrow, receipt }) => [escrow, receipt]);
