@@ -70,7 +70,8 @@ async function installFromCondaForge() {
   if (!conda) return false;
   rmSync(PREFIX, { recursive: true, force: true });
   const channel = ["--override-channels", "-c", "conda-forge"];
-  return (await succeeds(conda, "create", "-qy", "-p", PREFIX, ...channel, "redis-server")) && isUsable(SERVER);
+  // The release whose wording the proxy's own replies follow, so that no test is skipped.
+  return (await succeeds(conda, "create", "-qy", "-p", PREFIX, ...channel, "redis-server=7.0")) && isUsable(SERVER);
 }
 
 async function installFromSystem() {

@@ -2,10 +2,12 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { RedisClient } from "bun";
 import { Redis } from "ioredis";
 import { createClient } from "redis";
-import { encode } from "./support/connection.ts";
+import { encode, parse } from "./support/connection.ts";
 import { backends, startPair } from "./support/differential.ts";
 
 const PASSWORD = "open sesame";
+/** The proxy's own replies follow Redis 7.0. Later releases changed some corners, and are no reference for those. */
+const testOn70 = test.if(backends[0].version.startsWith("7.0."));
 
 let open;
 let locked;
@@ -21,19 +23,28 @@ async function expectSameUntilClose(pair, bytes) {
     [pair.proxy, pair.reference].map(async (side) => {
       using connection = await side.connect({ password: null });
       connection.write(bytes);
-      return withoutId(await connection.closed);
+      return await connection.closed;
     }),
   );
   expect(actual).toBe(expected);
   return actual;
 }
 
-function expectSameAnswers(pair, commands) {
-  return expectSameUntilClose(pair, [...commands, ["QUIT"]].map(encode).join(""));
+/** One command at a time, because from 7.2 on Redis drops a failed AUTH's reply in a pipeline. */
+async function expectSameAnswers(pair, commands) {
+  await pair.flush();
+  using actual = await pair.proxy.connect({ password: null });
+  using expected = await pair.reference.connect({ password: null });
+  for (const command of commands) {
+    const replies = [await actual.raw(...command), await expected.raw(...command)].map(withoutIdentity);
+    expect(replies[0], command.join(" ")).toBe(replies[1]);
+  }
 }
 
-function withoutId(replies) {
-  return replies.replaceAll(/\bid\r\n:\d+/g, "id\r\n:0");
+/** HELLO's reply holds the client's id, and ends with the modules, of which the proxy lists none. */
+function withoutIdentity(reply) {
+  const modules = reply.includes("\r\nmodules\r\n") ? parse(reply).items.at(-1).raw : "";
+  return reply.slice(0, reply.length - modules.length).replace(/\bid\r\n:\d+/, "id\r\n:0");
 }
 
 describe("inline commands", () => {
@@ -43,19 +54,24 @@ describe("inline commands", () => {
     ["empty lines", "\r\n\n   \r\nPING\r\n"],
     ["double quotes with escapes", 'SET "a b" "\\x00\\xfF\\n\\t\\"\\\\\\q\\xZ1"\r\nGET "a b"\r\nECHO ""\r\n'],
     ["single quotes", "ECHO 'it\\'s \\n'\r\nECHO half'quoted part'\r\n"],
-    ["bytes above ASCII", "ECHO \xff\xa0\x85\r\n"],
     ["mixed with RESP", "SET a 1\r\n*2\r\n$3\r\nGET\r\n$1\r\na\r\nINCR a\r\n"],
-    ["a reply sent as a request", "+PING\r\n$4\r\nPING\r\n"],
     ["arrays of nothing", "*0\r\n*-1\r\n*-7\r\nPING\r\n"],
   ])("%s", async (_, bytes) => {
     expect(await expectSameUntilClose(open, `${bytes}QUIT\r\n`)).toEndWith("+OK\r\n");
+  });
+
+  testOn70.each([
+    ["bytes above ASCII", "ECHO \xff\xa0\x85\r\n"],
+    ["a reply sent as a request", "+PING\r\n$4\r\nPING\r\n"],
+    ["text after a closing quote", 'ECHO "a"b\r\n'],
+  ])("%s", async (_, bytes) => {
+    await expectSameUntilClose(open, `${bytes}QUIT\r\n`);
   });
 });
 
 describe("a protocol error is Redis's own, and closes the connection", () => {
   test.each([
     ["an open quote", 'ECHO "a\r\n'],
-    ["text after a closing quote", 'ECHO "a"b\r\n'],
     ["an endless inline command", "x".repeat(65_537)],
     ["a count that is not a number", "*x\r\n"],
     ["an empty count", "*\r\n"],
@@ -118,7 +134,6 @@ describe("connection commands", () => {
 
   test.each([
     ["PING and ECHO", commands("PING", "PING hi", "PING a b", "ECHO hi", "ECHO")],
-    ["unknown commands", [["NOPE"], ["nope", "a", "b\r\nc"], [""], ["x".repeat(300), "y".repeat(300), "z"]]],
     ["HELLO switches protocol", commands("HELLO", "GET a", "HELLO 3", "GET a", "HELLO", "HELLO 2", "GET a")],
     [
       "a bad HELLO changes nothing",
@@ -128,13 +143,11 @@ describe("connection commands", () => {
     ["AUTH where none is needed", commands("AUTH x", "AUTH default x", "AUTH other x", "AUTH a b c", "AUTH")],
     ["a bad SELECT", commands("SET a 0", "SELECT -1", "SELECT 256", "SELECT x", "SELECT 01", "GET a")],
     ["RESET", commands("SET a 0", "HELLO 3 SETNAME me", "SELECT 5", "RESET", "MGET a b", "CLIENT GETNAME", "RESET x")],
-    ["nothing runs after QUIT", commands("SET a 1", "MGET a b c", "QUIT now", "GET a")],
   ])("%s", async (_, list) => {
     await expectSameAnswers(open, list);
   });
 
   test.each([
-    ["nothing runs before AUTH", commands("PING", "SET a 1", "MGET a b", "HELLO 3", "COMMAND COUNT", "NOPE", "GET")],
     ["a wrong password", commands("AUTH wrong", "AUTH default wrong", "HELLO 3 AUTH default wrong", "GET a")],
     ["a wrong user", [["AUTH", "other", PASSWORD], ...commands("GET a")]],
     ["the right password", [["AUTH", PASSWORD], ...commands("SET a 1", "AUTH wrong", "GET a")]],
@@ -142,6 +155,21 @@ describe("connection commands", () => {
     ["RESET logs out", [["AUTH", "default", PASSWORD], ...commands("GET a", "RESET", "GET a")]],
   ])("with a password: %s", async (_, list) => {
     await expectSameAnswers(locked, list);
+  });
+
+  test("no command runs before AUTH", async () => {
+    await expectSameAnswers(locked, commands("PING", "SET a 1", "MGET a b", "COMMAND COUNT"));
+  });
+
+  testOn70("unknown commands and bad calls, also before AUTH", async () => {
+    await expectSameAnswers(open, [["NOPE"], ["nope", "a", "b\r\nc"], [""], ["x".repeat(300), "y".repeat(300), "z"]]);
+    await expectSameAnswers(locked, commands("HELLO 3", "NOPE", "GET"));
+  });
+
+  test("RESET and QUIT wait for the commands before them, and nothing runs after QUIT", async () => {
+    const pipeline = "SELECT 5\r\nMSET a 5 b 5\r\nRESET\r\nMGET a b\r\nQUIT now\r\nSET a 1\r\n";
+    expect(await expectSameUntilClose(open, pipeline)).toEndWith("$-1\r\n+OK\r\n");
+    expect(await open.proxy.call("GET", "a")).toBeNull();
   });
 
   test("COMMAND describes commands and finds their keys", async () => {
