@@ -15,5 +15,6 @@ export function parseRedirect(reply: Reply): Redirect | null {
 /** True for the errors with which a node says "not now" before it runs anything. */
 export function isPassingRefusal(reply: Reply, cluster: boolean): boolean {
   const refusals = cluster ? /^(TRYAGAIN|CLUSTERDOWN|LOADING) / : /^(LOADING|READONLY|MASTERDOWN) /;
-  return reply.isError && refusals.test(reply.text);
+  // A node ends an error that a script raised with the script's name, and the script may have had effects.
+  return reply.isError && refusals.test(reply.text) && !reply.text.includes(" script: ");
 }

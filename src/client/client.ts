@@ -55,7 +55,7 @@ export class Client implements Connection, RequestQueue {
   /** Of replies that wait for an earlier one. */
   #parkedBytes = 0;
   /** Requests allowed in flight. It follows the size of replies, which cannot be held back once asked for. */
-  #window = FIRST_WINDOW;
+  #window: number;
   #largestReply = 0;
   #stall: Stall = Stall.none;
   #paused = false;
@@ -66,6 +66,7 @@ export class Client implements Connection, RequestQueue {
   constructor(proxy: ProxyContext, id: number, socket: Socket<Client>, limits: RequestLimits) {
     this.#socket = socket;
     this.#limits = limits;
+    this.#window = Math.min(FIRST_WINDOW, proxy.settings.max_client_requests);
     this.#counters = proxy.counters;
     this.session = new Session(proxy, id, this);
     this.#outbox.attach(socket);

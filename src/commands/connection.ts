@@ -7,16 +7,20 @@ import { wrongArity } from "./catalog.ts";
 import type { Invocation } from "./invocation.ts";
 import { isWord } from "./key-positions.ts";
 import { alone, anyNode, type Family, local } from "./policy.ts";
-import type { ProxyContext } from "./proxy-context.ts";
+import { isAtLeast, type ProxyContext } from "./proxy-context.ts";
 
 const PONG = simple("PONG");
 const WRONG_PASSWORD = error("WRONGPASS invalid username-password pair or user is disabled.");
 const NO_PASSWORD = error(
   "ERR AUTH <password> called without any password configured for the default user. Are you sure your configuration is correct?",
 );
-const HELLO_NEEDS_AUTH = error(
-  "NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO AUTH <user> <pass> option can be used to authenticate the client and select the RESP protocol version at the same time",
-);
+
+function helloNeedsAuth({ facts }: ProxyContext): Reply {
+  const option = `HELLO ${isAtLeast(facts, "7.2.0") ? "<proto> " : ""}AUTH <user> <pass>`;
+  return error(
+    `NOAUTH HELLO must be called with the client already authenticated, otherwise the ${option} option can be used to authenticate the client and select the RESP protocol version at the same time`,
+  );
+}
 
 /** The number of a database that exists. Throws Redis's error for anything else. */
 export function parseDatabase({ mapping }: ProxyContext, text: string): number {
@@ -69,7 +73,7 @@ function hello({ args, proxy, session }: Invocation): Reply {
       return error(`ERR Syntax error in HELLO option '${args[at]}'`);
     }
   }
-  if (login === null) return HELLO_NEEDS_AUTH;
+  if (login === null) return helloNeedsAuth(proxy);
   session.logIn(login);
   session.name = name;
   session.select(session.database, protocol);
