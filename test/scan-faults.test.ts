@@ -54,7 +54,7 @@ describe.each(backends.filter(({ cluster }) => cluster))("$name", ({ server }) =
   });
 
   test("a scan ends, and misses nothing, although a slot moves at every step", async () => {
-    const { found } = await scanAll(c, scanBy(100), (step) => cluster.moveSlot(slotOf(keys[step * 7]), step % 3));
+    const { found } = await scanAll(c, scanBy(100), (step) => cluster.moveSlotOf(keys[step * 7]));
     expect(found).toEqual(keys);
   });
 
@@ -174,7 +174,7 @@ test.if(FULL)("a scan misses nothing when the sentinels promote a replica", asyn
 test("under splitting a key is scanned on node `slot mod node count`, and DBSIZE and SLOWLOG are reads", async () => {
   await using servers = await startStandalone({ replicas: 2 });
   await using proxy = await startProxy(servers, { read_write_splitting: 1 });
-  const sets = [0, 1, 2].map((node) => [..."abcdefghijkl"].find((key) => slotOf(key) % 3 === node));
+  const sets = [0, 1, 2].map((node) => MEMBERS.find((key) => slotOf(key) % 3 === node));
   using c = await proxy.connect();
   for (const key of sets) await c.call("SADD", key, ...MEMBERS);
   const info = await c.info("proxy");

@@ -87,7 +87,7 @@ describe.each(backends)("$name", (backend) => {
     }
     const sections = ["server", "memory", "persistence", "stats", "replication", "cpu"];
     const names = (info) => Object.keys(info).filter((name) => !name.startsWith("listener"));
-    expect(await c.info(...sections)).toContainKeys(names(await pair.reference.info(...sections)));
+    expect(await c.info(...sections)).toContainKeys(names(await pair.reference.primary.info(...sections)));
     const info = await c.info();
     expect(info).toContainKeys(Object.keys(MEASURES));
     expect(info).toMatchObject({ redis_mode: "standalone", role: "master" });

@@ -1,12 +1,15 @@
 // DBSIZE, KEYS and RANDOMKEY, where the backend's own would show more than one database, or only one shard.
 import { REPEATABLE } from "../../backend/call.ts";
-import { bulk, encoded, integer, nil } from "../../resp/replies.ts";
+import { MARKER, splitStoredName } from "../../keyspace/stored-names.ts";
+import { array, bulk, encoded, integer, nil, orThrow } from "../../resp/replies.ts";
 import { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
+import type { Plan } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { askShard, readShard, shardsWithData } from "../server/every-shard.ts";
+import { askShard, passThrough, readShard, shardsWithData } from "../server/every-shard.ts";
 import { sum } from "../server/info-merge.ts";
+import { namesIn } from "./node-scan.ts";
 import { requireWholeDatabase, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
@@ -60,6 +63,27 @@ export async function keys(invocation: Invocation): Promise<Reply> {
     },
   });
   return Reply.joined(encoded(`*${found.size}\r\n`), pieces);
+}
+
+/** On a standalone with its own databases, only a name that starts with the marker is not stored as it is. */
+export function planKeys(invocation: Invocation): Plan | null {
+  const { proxy, args, command } = invocation;
+  if (!proxy.mapping.transparent) return null;
+  const selection = selectKeys(invocation, args[1]);
+  return {
+    parts: [{ slot: 0, args: [args[0], selection.pattern], flags: command.callFlags }],
+    merge(replies) {
+      const [reply] = replies.map(orThrow);
+      if (selection.pattern === args[1] && !reply.raw.includes(MARKER)) return reply;
+      return array(namesIn(selection, reply.value() as string[]));
+    },
+  };
+}
+
+export function planRandomKey(invocation: Invocation): Plan | null {
+  const plan = passThrough(invocation);
+  const userName = (reply: Reply): Reply => bulk(splitStoredName(reply.text)?.key ?? reply.text);
+  return plan && { parts: plan.parts, merge: ([reply]) => (reply.isNull || reply.isError ? reply : userName(reply)) };
 }
 
 function weightedIndex(weights: number[]): number {

@@ -14,6 +14,8 @@ export interface Witness {
   slots: [first: number, last: number][];
   importing: number[];
   migrates: boolean;
+  /** The ids of the live primaries that it knows. */
+  peers: string[];
 }
 
 export interface Era {
@@ -33,7 +35,15 @@ async function hear(backend: Backend, shard: Shard): Promise<Witness> {
     const { text } = await askShard(backend, shard, ["INFO", "server", "replication"]);
     // Set by a promotion alone, whereas master_replid also changes when the first replica connects.
     const epoch = /^master_replid2:(\w+)/m.exec(text)?.[1] ?? "";
-    return { shard, process: runIdIn(text), epoch, slots: [[0, SLOT_COUNT - 1]], importing: [], migrates: false };
+    return {
+      shard,
+      process: runIdIn(text),
+      epoch,
+      slots: [[0, SLOT_COUNT - 1]],
+      importing: [],
+      migrates: false,
+      peers: [],
+    };
   }
   const [info, nodes] = await Promise.all([
     askShard(backend, shard, ["INFO", "server"]),
@@ -50,12 +60,22 @@ async function hear(backend: Backend, shard: Shard): Promise<Witness> {
     slots: ranges.map((range) => range.split("-").map(Number)).map(([first, last = first]) => [first, last]),
     importing: moves.filter((move) => move.includes("-<-")).map((move) => Number.parseInt(move.slice(1), 10)),
     migrates: moves.length > 0,
+    peers: Array.from(nodes.text.matchAll(/^(\w+) \S+ master /gm), ([, id]) => id),
   };
 }
 
-/** Throws if a shard cannot be reached. */
+async function hearAll(backend: Backend): Promise<Witness[]> {
+  const ask = (): Promise<Witness[]> => Promise.all(shardsWithData(backend).map((shard) => hear(backend, shard)));
+  const heard = await ask();
+  const known = new Set(backend.shards.map(({ primary }) => primary.view.id));
+  if (heard.every(({ peers }) => peers.every((id) => known.has(id)))) return heard;
+  await backend.refresh();
+  return ask();
+}
+
+/** Also makes sure that the backend knows every shard. Throws if one cannot be reached. */
 export async function readEra(backend: Backend): Promise<Era> {
-  const heard = await Promise.all(shardsWithData(backend).map((shard) => hear(backend, shard)));
+  const heard = await hearAll(backend);
   const firstSlot = (witness: Witness): number => witness.slots.at(0)?.[0] ?? SLOT_COUNT;
   const witnesses = heard
     .filter(({ slots, migrates }) => slots.length > 0 || migrates)

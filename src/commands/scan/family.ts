@@ -3,7 +3,7 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { alone, type Family, type Policy } from "../policy.ts";
 import { passThrough } from "../server/every-shard.ts";
-import { dbsize, keys, randomkey } from "./count.ts";
+import { dbsize, keys, planKeys, planRandomKey, randomkey } from "./count.ts";
 import { flushall, flushdb, swapdb } from "./flush.ts";
 import { keyScan } from "./key-scan.ts";
 import { iscan, scan, scanInTransaction } from "./scan.ts";
@@ -20,9 +20,9 @@ export const scanCommands: Family = {
     hscan: keyScan,
     sscan: keyScan,
     zscan: keyScan,
-    keys: wholeDatabase(keys),
+    keys: wholeDatabase(keys, { plan: planKeys }),
     dbsize: wholeDatabase(dbsize, { note: "scans, once a prefixed database is in use" }),
-    randomkey: wholeDatabase(randomkey, { class: "exact" }),
+    randomkey: wholeDatabase(randomkey, { class: "exact", plan: planRandomKey }),
     flushdb: wholeDatabase(flushdb, { note: "deletes key by key, once a prefixed database is in use" }),
     flushall: wholeDatabase(flushall),
     swapdb: wholeDatabase(swapdb, { class: "refused", note: "exact on a standalone backend with its own databases" }),

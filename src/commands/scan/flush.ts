@@ -1,5 +1,6 @@
 // FLUSHDB and FLUSHALL, where databases are prefixes or there are several shards.
 import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
+import { SCRIPTS_KEY } from "../../keyspace/scripts-key.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";
@@ -18,14 +19,15 @@ const MOST_KEYS_TO_CHECK = 1_000_000;
 // Only the node can know, at the instant of the flush, that no other database has just been given a key there.
 const FLUSH_IF_ALONE = `-- ${MARKER}flush
 if redis.call('DBSIZE') > ${MOST_KEYS_TO_CHECK} then return 0 end
-local record
+local kept = {}
 for _, key in ipairs(redis.call('KEYS', '${MARKER}[^p][^0]*')) do
-  if key ~= '${RECORD_KEY}' then return 0 end
-  record = redis.pcall('GET', key)
+  if key ~= '${RECORD_KEY}' and key ~= '${SCRIPTS_KEY}' then return 0 end
+  kept[key] = redis.pcall('DUMP', key)
+  if type(kept[key]) ~= 'string' then return 0 end
 end
 if #redis.call('KEYS', '${MARKER}p[^0]*') > 0 then return 0 end
 redis.call('FLUSHDB', unpack(ARGV))
-if type(record) == 'string' then redis.call('SET', '${RECORD_KEY}', record) end
+for key, payload in pairs(kept) do redis.call('RESTORE', key, 0, payload) end
 return 1`;
 
 /** Returns false unless every shard did it. */
@@ -37,7 +39,6 @@ async function flushShards({ proxy: { backend }, names }: Invocation, args: Argu
   if (!(await flush())) return false;
   if ((await readEra(backend)).settled) return true;
   // A key may have moved from a shard that was not flushed yet to one that was.
-  await backend.refresh();
   return flush();
 }
 

@@ -65,8 +65,11 @@ async function step(invocation: Invocation, cursor: bigint, replica: Node | null
   const options = invocation.callOptions(REPEATABLE);
   if (replica !== null) {
     counters.add(Count.replica_reads_total);
-    const replies = await Promise.all(commands.map((args) => backend.callNode(replica, args, options)));
-    if (replies.every((reply) => !reply.isError)) return replies;
+    const asked = [...commands, ["EXISTS", invocation.keys[0].stored]];
+    const replies = await Promise.all(asked.map((args) => backend.callNode(replica, args, options)));
+    // A replica does not know when a key has left for another shard.
+    const trusted = replies[2].text === "1" || !backend.context.cluster;
+    if (trusted && replies.every((reply) => !reply.isError)) return replies;
     counters.add(Count.replica_retries_total);
   }
   const { reply, queueError } = await backend.transact(invocation.keys[0].slot, commands, options);

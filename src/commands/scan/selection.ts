@@ -4,7 +4,6 @@ import type { DatabaseNames } from "../../keyspace/mapping.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
 import { ErrorReply } from "../../resp/replies.ts";
 import type { Invocation } from "../invocation.ts";
-import type { ProxyContext } from "../proxy-context.ts";
 
 /** Which stored keys a scan is after. */
 export interface Selection {
@@ -21,8 +20,7 @@ export function requireWholeDatabase({ proxy, database }: Invocation): void {
   if (conflict !== null) throw new ErrorReply(notRun(conflict));
 }
 
-function storedPattern({ mapping }: ProxyContext, names: DatabaseNames, pattern: string): string {
-  if (mapping.transparent) return pattern;
+function storedPattern(names: DatabaseNames, pattern: string): string {
   const head = literalHead(pattern);
   const deciders = [MARKER, ...names.pins.map(({ pin }) => pin)];
   const undecided = deciders.filter((start) => start.length > head.length && start.startsWith(head));
@@ -41,10 +39,9 @@ export function selectKeys(invocation: Invocation, pattern = "*", type: string |
   const matches = pattern === "*" ? null : compileGlob(pattern);
   return {
     backendDatabase,
-    pattern: storedPattern(proxy, names, pattern),
+    pattern: storedPattern(names, pattern),
     type,
     nameOf(stored) {
-      if (proxy.mapping.transparent) return stored;
       const found = proxy.mapping.visible(backendDatabase, stored);
       return found?.database === database && (matches?.(found.key) ?? true) ? found.key : null;
     },

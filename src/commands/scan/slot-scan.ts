@@ -53,7 +53,7 @@ export async function readSlots(backend: Backend, selection: Selection, first: n
   };
   // A key that had left its source when that was first asked is on its target by the second time, even on a new shard.
   const before = await list();
-  await backend.refresh();
+  await readEra(backend);
   const stored = [...new Set(before.concat(await list()))];
 
   // A slot's list also has keys that have expired.
@@ -76,7 +76,6 @@ export interface CrowdedSlot {
 
 /** How to find one slot's keys by scanning the nodes that hold them. */
 export async function locateSlot(backend: Backend, selection: Selection, slot: number): Promise<CrowdedSlot> {
-  await backend.refresh();
   const { witnesses } = await readEra(backend);
   const holders = [
     ...witnesses.filter(({ slots }) => slots.some(([first, last]) => first <= slot && slot <= last)),

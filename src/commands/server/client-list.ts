@@ -139,6 +139,7 @@ export function parseFilters(session: Session, args: string[], skipMeByDefault: 
       skipMe = value.toLowerCase() === "yes";
     } else if (filter === "id") {
       const ids = [value];
+      if (valkey && parseInteger(value) === null) throw new ErrorReply(SYNTAX_ERROR);
       while (valkey && parseInteger(args[at] ?? "") !== null) ids.push(args[at++]);
       if (ids.some((id) => (parseInteger(id) ?? 0) < 1)) fail("ERR client-id should be greater than 0");
       conditions.push(among("id", ids, negated));

@@ -12,20 +12,18 @@ const FEW_KEYS = 10_000;
 /** How long INFO waits for a count in the background before it gives the last one. */
 const PATIENCE_MS = 25;
 
-async function withoutReserved(proxy: ProxyContext, stored: Lines): Promise<Lines> {
-  const lines = new Map(stored);
-  for (const [database, line] of stored) {
-    const keys = sum(await sizesWithoutReserved(proxy, database));
-    lines.set(database, { ...line, keys, expires: Math.min(line.expires, keys) });
-    // Only the record is there, so no move is in progress, and the other databases have no reserved keys.
-    if (database === 0 && line.keys - keys <= 1) break;
-  }
-  return lines;
+async function withoutReserved(proxy: ProxyContext, stored: Lines, askedFor: boolean): Promise<Lines> {
+  const corrected = Array.from(stored, async ([database, line]) => {
+    // Beyond database 0 only a move in progress has reserved keys, which is not worth a call on every connect.
+    const keys = database === 0 || askedFor ? sum(await sizesWithoutReserved(proxy, database)) : line.keys;
+    return [database, { ...line, keys, expires: Math.min(line.expires, keys) }] as const;
+  });
+  return new Map(await Promise.all(corrected));
 }
 
 async function userLines(proxy: ProxyContext, stored: Lines, askedFor: boolean): Promise<Lines> {
   if (countsAreSeparate(proxy)) {
-    const lines = await withoutReserved(proxy, stored);
+    const lines = await withoutReserved(proxy, stored, askedFor);
     if (!askedFor || (await countsWereSeparate(proxy))) return lines;
   }
   const all = stored.get(0);
@@ -42,12 +40,11 @@ async function userLines(proxy: ProxyContext, stored: Lines, askedFor: boolean):
 export async function showOnlyUserKeys(proxy: ProxyContext, sections: Sections, askedFor: boolean): Promise<void> {
   const section = sections.get("Keyspace");
   if (section === undefined || proxy.mapping.transparent) return;
-  const byNumber = (lines: Lines): Lines => new Map([...lines].sort(([a], [b]) => a - b));
   const stored = new Map(Array.from(section, ([name, value]) => [Number(name.slice("db".length)), parseParts(value)]));
   try {
-    const lines = await userLines(proxy, byNumber(stored), askedFor);
+    const lines = await userLines(proxy, stored, askedFor);
     section.clear();
-    for (const [database, line] of byNumber(lines)) {
+    for (const [database, line] of [...lines].sort(([a], [b]) => a - b)) {
       if (line.keys > 0 && database < proxy.mapping.layout.databases) section.set(`db${database}`, renderParts(line));
     }
   } catch (thrown) {
