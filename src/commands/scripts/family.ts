@@ -1,3 +1,45 @@
+import { log } from "../../metrics/log.ts";
+import { connectionCommands } from "../connection.ts";
 import type { Family } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { busyWatchOf } from "./busy.ts";
+import { librariesOf } from "./libraries.ts";
+import { managementPolicies } from "./management.ts";
+import { scriptPolicy } from "./running.ts";
+import { scriptsOf } from "./script-cache.ts";
 
-export const scriptCommands: Family = { policies: {} };
+const { ping } = connectionCommands.policies;
+
+/** A new shard gets the libraries before its first slot, and so before a call can miss them. */
+function followNewShards(proxy: ProxyContext): void {
+  const { backend } = proxy;
+  let known = new Set(backend.shards);
+  backend.onTopologyChange(() => {
+    const added = backend.shards.some((shard) => !known.has(shard));
+    known = new Set(backend.shards);
+    if (!added) return;
+    librariesOf(proxy).settled = false;
+    if (proxy.workerIndex !== 0) return;
+    librariesOf(proxy)
+      .spread()
+      .catch((cause: Error) => log.warn(`could not give a new shard the function libraries yet: ${cause.message}`));
+  });
+}
+
+export const scriptCommands: Family = {
+  policies: {
+    eval: scriptPolicy(true),
+    evalsha: scriptPolicy(true),
+    fcall: scriptPolicy(true),
+    eval_ro: scriptPolicy(false),
+    evalsha_ro: scriptPolicy(false),
+    fcall_ro: scriptPolicy(false),
+    ...managementPolicies,
+    ping: { ...ping, answer: (invocation) => busyWatchOf(invocation.proxy).error ?? ping.answer?.(invocation) ?? null },
+  },
+  start(proxy) {
+    scriptsOf(proxy).serveTopics();
+    busyWatchOf(proxy).start();
+    followNewShards(proxy);
+  },
+};

@@ -4,10 +4,15 @@ import { notRun } from "../../backend/failures.ts";
 import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { countSplitTransaction, type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
+import { replyFor } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
+import { databaseWrittenBy } from "../moves/databases.ts";
+import { busyWatchOf } from "../scripts/busy.ts";
+import { preparationFor, runsScript } from "../scripts/running.ts";
+import { flightOf } from "../scripts/script-call.ts";
 import { Execution } from "./execution.ts";
-import { type Step, slotsOf, stepsOf } from "./steps.ts";
+import { type Step, slotsOf, stepsOf, withScriptsAt } from "./steps.ts";
 import { discardedBecauseOf, type Queued, Transaction } from "./transaction.ts";
 import { WATCH_NEEDS, Watch } from "./watch.ts";
 
@@ -18,9 +23,10 @@ const REFUSE_NEEDS = "cross_slot_transactions is set to refuse";
 function writtenBy(queued: Queued[]): string[] | "everything" {
   const written: string[] = [];
   for (const { invocation } of queued) {
-    if (!invocation.command.writes) continue;
+    const { command } = invocation;
+    if (!command.writes) continue;
     const keys = invocation.written ?? invocation.keys.map((key) => key.stored);
-    if (keys === "everything" || (keys.length === 0 && invocation.written === null)) return "everything";
+    if (keys === "everything" || (command.has("write") && command.spec.keys.length === 0)) return "everything";
     for (const key of keys) written.push(key);
   }
   return written;
@@ -30,9 +36,11 @@ function writtenBy(queued: Queued[]): string[] | "everything" {
 function unnoted(queued: Queued[]): Set<number> {
   const databases = new Set<number>();
   for (const { invocation } of queued) {
-    const { command, database, proxy } = invocation;
-    const writesKeys = command.writes && command.spec.keys.length > 0;
-    if (writesKeys && proxy.record.writable[database] === 0) databases.add(database);
+    const { command, proxy } = invocation;
+    if (!command.writes || command.spec.keys.length === 0) continue;
+    for (const database of [invocation.database, databaseWrittenBy(invocation)]) {
+      if (proxy.record.writable[database] === 0) databases.add(database);
+    }
   }
   return databases;
 }
@@ -93,15 +101,19 @@ async function execute(exec: Invocation, queued: Queued[], watch: Watch | undefi
     const failure = await proxy.record.note(database).catch((cause: Error) => cause);
     if (failure) return notRun(`cannot record that database ${database} is in use: ${failure.message}`);
   }
+  const unprepared = await preparationFor(queued.map(({ invocation }) => invocation))?.().then(() => null, replyFor);
+  if (unprepared) return discardedBecauseOf(unprepared);
   const objection = objectionTo(queued);
   if (objection !== null) return objection;
 
-  const steps = stepsOf(queued);
+  const refusing = proxy.settings.cross_slot_transactions === "refuse";
+  const steps = withScriptsAt(stepsOf(queued), watch?.firstKey?.slot, refusing || watch !== undefined);
   const slots = slotsOf(steps);
   if (watch?.firstKey !== undefined) slots.add(watch.firstKey.slot);
-  if (slots.size > 1 || steps.some((step) => step.kind === "alone")) {
+  // One script is atomic wherever it proves to belong.
+  const loneScript = steps.length === 1 && runsScript(steps[0].invocation) && steps[0].invocation.keys.length === 0;
+  if (slots.size > 1 || (!loneScript && steps.some((step) => step.kind === "alone"))) {
     const keys = [...(watch?.keys.values() ?? []), ...steps.flatMap((step) => step.invocation.keys)];
-    const refusing = proxy.settings.cross_slot_transactions === "refuse";
     const refusal = objectionToSplit(exec, steps, keys, watch ? WATCH_NEEDS : refusing ? REFUSE_NEEDS : null);
     if (refusal !== null) return refusal;
     countSplitTransaction(proxy, databaseOf(exec, steps), keys.length > 0 ? keys : [{ name: "", slot: 0 }]);
@@ -118,10 +130,12 @@ function pipelined(exec: Invocation): Plan | null {
   const transaction = session.find(Transaction) as Transaction;
   const { queued } = transaction;
   if (session.watching || unnoted(queued).size > 0 || objectionTo(queued) !== null) return null;
+  // A script that is sent again must not be overtaken.
+  if (!flightOf(session).empty || preparationFor(queued.map(({ invocation }) => invocation)) !== null) return null;
   const steps = stepsOf(queued);
   const [slot = 0, another] = slotsOf(steps);
-  // A step with no part, or one that goes on after its reply, could have effects out of the client's order.
-  const simple = steps.every(({ kind, plan }) => kind === "planned" && (plan as Plan).parts.length <= 1);
+  // SCRIPT LOAD has its effect after the block.
+  const simple = steps.every(({ kind, invocation }) => kind === "planned" && invocation.command.name !== "script|load");
   if (!simple || another !== undefined || !session.admits(slot, MULTI_KEY | GUARDED)) return null;
   exec.written = writtenBy(queued);
   return {
@@ -142,9 +156,10 @@ export const exec: Policy = {
     const transaction = invocation.session.find(Transaction);
     invocation.written = [];
     if (transaction === undefined) return WITHOUT_MULTI;
-    if (!transaction.failed) return null;
+    const busy = busyWatchOf(invocation.proxy).error;
+    if (busy === null && !transaction.failed) return null;
     transaction.end();
-    return PREVIOUS_ERRORS;
+    return busy === null ? PREVIOUS_ERRORS : discardedBecauseOf(busy);
   },
   plan: pipelined,
   async run(invocation) {

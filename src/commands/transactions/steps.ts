@@ -5,6 +5,7 @@ import { replyFor } from "../execute.ts";
 import { oneSlotPlan } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
+import { planInBlock, runsScript } from "../scripts/running.ts";
 import type { Queued } from "./transaction.ts";
 
 /**
@@ -98,4 +99,14 @@ export function stepsOf(queued: Queued[]): Step[] {
     if (keyed && slotsOf(joined).size === 1 && publishes.every((step) => step.plan !== null)) return joined;
   }
   return steps;
+}
+
+/** Puts the scripts that declare no keys into the block of the transaction's only slot, if it has one. */
+export function withScriptsAt(steps: Step[], watchedSlot: number | undefined, atomic: boolean): Step[] {
+  const [home = watchedSlot, another] = slotsOf(steps);
+  if (home === undefined || another !== undefined) return steps;
+  return steps.map((step) => {
+    const plan = step.kind === "alone" && runsScript(step.invocation) ? planInBlock(step.invocation, home, atomic) : null;
+    return plan === null ? step : { ...step, kind: "planned", plan };
+  });
 }

@@ -5,6 +5,7 @@ import type { Command } from "../command.ts";
 import { Invocation } from "../invocation.ts";
 import { local, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
+import { busyWatchOf } from "../scripts/busy.ts";
 import type { Feature, Session } from "../session.ts";
 import { Watch } from "./watch.ts";
 
@@ -101,6 +102,6 @@ export class Transaction implements Feature {
       return notAllowed(proxy, command);
     }
     const alwaysRefused = policy.class === "refused" && policy.plan === undefined && policy.run === undefined;
-    return (alwaysRefused && policy.answer?.(invocation)) || null;
+    return (alwaysRefused && policy.answer?.(invocation)) || busyWatchOf(proxy).error;
   }
 }

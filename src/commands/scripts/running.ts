@@ -1,0 +1,145 @@
+// The policy of EVAL, EVALSHA, FCALL and their read-only forms.
+import { notRun } from "../../backend/failures.ts";
+import { Routing } from "../../keyspace/script-runtime.ts";
+import { error } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { parseInteger } from "../../resp/request-reader.ts";
+import { refuseCrossSlot } from "../cross-slot-refusal.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, type Plan, type Policy } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { librariesOf } from "./libraries.ts";
+import { type Script, scriptsOf } from "./script-cache.ts";
+import { flagsOf, flightOf } from "./script-call.ts";
+import { routeSignalOf, SCRIPT_NEEDS, ScriptRun, UNROUTED } from "./script-run.ts";
+
+const MAX_ROUTING_ATTEMPTS = 8;
+
+export function runsScript({ command }: Invocation): boolean {
+  return /^(eval|evalsha|fcall)(_ro)?$/.test(command.name);
+}
+
+function bySha({ command }: Invocation): boolean {
+  return command.name.startsWith("evalsha");
+}
+
+function noScript({ facts }: ProxyContext): Reply {
+  const brief = facts.server === "valkey" && Bun.semver.order(facts.version, "8.0.0") >= 0;
+  return error(`NOSCRIPT No matching script.${brief ? "" : " Please use EVAL."}`);
+}
+
+function scriptOf(invocation: Invocation): Script | undefined {
+  const { proxy, command, args } = invocation;
+  if (command.name.startsWith("fcall")) return undefined;
+  return bySha(invocation) ? scriptsOf(proxy).find(args[1]) : scriptsOf(proxy).of(args[1]);
+}
+
+/** The slot that the command itself settles, or UNROUTED. */
+function slotOf({ keys, names, proxy }: Invocation): number {
+  return proxy.mapping.layout.cluster ? (keys[0]?.slot ?? names.rest?.slot ?? UNROUTED) : 0;
+}
+
+/** With a wrong count of keys a node runs nothing, and says what is wrong. */
+function malformedPlan({ args, proxy }: Invocation): Plan | null {
+  const count = parseInteger(args[2]);
+  if (proxy.mapping.transparent || (count !== null && count >= 0 && count <= args.length - 3)) return null;
+  return { parts: [{ slot: 0, args, flags: 0 }], merge: ([reply]) => reply };
+}
+
+function isUnknown(invocation: Invocation, script: Script | undefined): boolean {
+  return script === undefined && bySha(invocation) && !invocation.proxy.mapping.transparent;
+}
+
+function plan(invocation: Invocation): Plan | null {
+  const { session } = invocation;
+  const malformed = malformedPlan(invocation);
+  if (malformed !== null) return malformed;
+  const script = scriptOf(invocation);
+  const slot = slotOf(invocation);
+  if (slot === UNROUTED || invocation.spansSlots || isUnknown(invocation, script)) return null;
+  const run = new ScriptRun(invocation, script, slot);
+  const flight = flightOf(session);
+  if (flight.recovering || !session.admits(slot, flagsOf(run))) return null;
+  // What is sent depends on the connection that it reaches, which a part cannot express.
+  return { parts: [], merge: () => flight.send(run).then((reply) => run.replyToClient(reply)) };
+}
+
+/** A script that declares no keys tries a slot, and says before any effect if its first key lies in another. */
+async function route(invocation: Invocation, script: Script | undefined, firstSlot: number): Promise<Reply> {
+  const { session, proxy } = invocation;
+  let run = new ScriptRun(invocation, script, firstSlot, Routing.tentative);
+  for (let attempt = 0; attempt < MAX_ROUTING_ATTEMPTS; attempt++) {
+    const reply = await flightOf(session).send(run);
+    if (run.routing === Routing.lookAhead && !reply.isError) {
+      const slot = reply.type === ":" ? reply.integer : proxy.mapping.slotOfChannel(reply.text);
+      run = new ScriptRun(invocation, script, slot);
+      continue;
+    }
+    const signal = run.routing === Routing.tentative ? routeSignalOf(reply) : null;
+    if (signal === null) return run.replyToClient(reply);
+    if (script !== undefined) script.slotHint = signal === "?" ? UNROUTED : signal;
+    if (signal === "?") run = new ScriptRun(invocation, script, UNROUTED, Routing.lookAhead);
+    else run = new ScriptRun(invocation, script, signal, Routing.tentative);
+  }
+  return notRun("the script's first key is in another slot on each try: declare it as a key, or pin its prefix");
+}
+
+async function run(invocation: Invocation): Promise<Reply> {
+  const { proxy, args, database, keys, session } = invocation;
+  if (bySha(invocation)) await scriptsOf(proxy).learn([args[1]]);
+  const script = scriptOf(invocation);
+  if (isUnknown(invocation, script)) return noScript(proxy);
+  if (invocation.spansSlots) return refuseCrossSlot(proxy, SCRIPT_NEEDS, database, keys);
+  const slot = slotOf(invocation);
+  if (slot === UNROUTED) return route(invocation, script, script?.slotHint ?? UNROUTED);
+  const settled = new ScriptRun(invocation, script, slot);
+  return settled.replyToClient(await flightOf(session).send(settled));
+}
+
+/**
+ * A block cannot be sent again, so it holds the script's text. A script without keys needs the block's `home` slot;
+ * unless the transaction is `atomic`, it runs afterwards if its keys prove to be elsewhere, where no order is seen.
+ */
+export function planInBlock(invocation: Invocation, home = UNROUTED, atomic = true): Plan | null {
+  const malformed = malformedPlan(invocation);
+  if (malformed !== null) return malformed;
+  const script = scriptOf(invocation);
+  if (isUnknown(invocation, script)) return { parts: [], merge: () => noScript(invocation.proxy) };
+  const own = slotOf(invocation);
+  const slot = own === UNROUTED ? home : own;
+  if (slot === UNROUTED || invocation.spansSlots) return null;
+  const run = new ScriptRun(invocation, script, slot, own !== UNROUTED || atomic ? Routing.fixed : Routing.inBlock);
+  return {
+    parts: [{ slot, args: run.arguments(false), flags: run.flags }],
+    merge([reply]) {
+      const signal = run.routing === Routing.inBlock ? routeSignalOf(reply) : null;
+      if (typeof signal === "number") return route(invocation, script, signal);
+      if (run.isFunction && run.isMissing(reply)) librariesOf(invocation.proxy).settled = false;
+      return run.replyToClient(reply);
+    },
+  };
+}
+
+/** What must be found out before these commands can go into a block, or null if nothing. */
+export function preparationFor(invocations: Invocation[]): (() => Promise<unknown>) | null {
+  const proxy = invocations[0]?.proxy;
+  if (proxy === undefined || proxy.mapping.transparent) return null;
+  const unknown = invocations.filter((each) => bySha(each) && scriptOf(each) === undefined).map(({ args }) => args[1]);
+  const libraries = librariesOf(proxy);
+  const unsettled = !libraries.settled && invocations.some(({ command }) => command.name.startsWith("fcall"));
+  if (unknown.length === 0 && !unsettled) return null;
+  return () => Promise.all([scriptsOf(proxy).learn([...new Set(unknown)]), unsettled && libraries.spread()]);
+}
+
+/** Any account may call a script: one that may not write runs it in the read-only form. */
+export function scriptPolicy(writes: boolean): Policy {
+  return {
+    class: "refused",
+    note: "all the keys that it uses must share a slot",
+    access: Access.read,
+    ...(writes && { writes }),
+    plan,
+    run,
+    planInTransaction: (invocation) => planInBlock(invocation),
+  };
+}
