@@ -332,7 +332,9 @@ end`;
 
 /** One line, so that the user's lines keep their numbers. */
 export function oneLine(lua: string): string {
-  return lua.replace(/\n\s*/g, " ").replace(/("(?:[^"\\]|\\.)*")| ?(\.\.\.|\.\.|[=~<>]=|[-+*/%=<>,(){}[\]]) ?/g, "$1$2");
+  return lua
+    .replace(/\n\s*/g, " ")
+    .replace(/("(?:[^"\\]|\\.)*")| ?(\.\.\.|\.\.|[=~<>]=|[-+*/%=<>,(){}[\]]) ?/g, "$1$2");
 }
 
 export interface RuntimeFacts {
@@ -343,7 +345,14 @@ export interface RuntimeFacts {
 
 /** The globals that a script must not reach directly. */
 export function shadowedNames(sideDoors: boolean): string[] {
-  return ["redis", "server", "_G", "pcall", "xpcall", ...(sideDoors ? ["loadstring", "load", "getfenv", "setmetatable"] : [])];
+  return [
+    "redis",
+    "server",
+    "_G",
+    "pcall",
+    "xpcall",
+    ...(sideDoors ? ["loadstring", "load", "getfenv", "setmetatable"] : []),
+  ];
 }
 
 /** Statements after which `api`, `own` and `run` are in scope. */

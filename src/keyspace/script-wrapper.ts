@@ -12,7 +12,7 @@ const NO_TAIL_CALL = "--[[__slotless]]nil or ";
 const SIDE_DOOR = /\b(?:_G|load|loadstring|getfenv)\b/;
 
 const TOKEN_START = /(--)?\[(=*)\[|--|["']|\breturn\s+(?=(?:redis|server)\.call\s*\()/g;
-const ESCAPE_OR_QUOTE = /\\[^]|["']/g;
+const ESCAPE_OR_QUOTE = /\\.|["']/gs;
 
 /** Where the comment or string that `start` opens ends. */
 function endOf(code: string, start: RegExpExecArray): number {
@@ -88,7 +88,10 @@ export class ScriptWrapper {
 
   constructor(facts: RuntimeFacts, valkey: boolean) {
     const levels = ["DEBUG", "VERBOSE", "NOTICE", "WARNING"].map((level) => `LOG_${level}`);
-    const versions = ["REDIS", ...(valkey ? ["VALKEY"] : [])].flatMap((name) => [`${name}_VERSION`, `${name}_VERSION_NUM`]);
+    const versions = ["REDIS", ...(valkey ? ["VALKEY"] : [])].flatMap((name) => [
+      `${name}_VERSION`,
+      `${name}_VERSION_NUM`,
+    ]);
     this.#runtimes = [runtime(facts, false), runtime(facts, true)];
     this.#registration = registration(["log", ...levels, ...versions, ...(valkey ? ["SERVER_NAME"] : [])]);
   }

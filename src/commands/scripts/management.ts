@@ -7,7 +7,14 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { Access, alone, type Plan, type Policies, type Policy, refuse } from "../policy.ts";
-import { askEveryShard, askShard, pairsOf, passThrough, reachableReplicas, shardsWithData } from "../server/every-shard.ts";
+import {
+  askEveryShard,
+  askShard,
+  pairsOf,
+  passThrough,
+  reachableReplicas,
+  shardsWithData,
+} from "../server/every-shard.ts";
 import { librariesOf } from "./libraries.ts";
 import { scriptsOf } from "./script-cache.ts";
 import { compileErrorOf, isCompileError } from "./script-run.ts";
@@ -51,7 +58,10 @@ async function scriptsExist({ proxy, args }: Invocation): Promise<Reply> {
 
 async function flushScripts({ proxy, args }: Invocation): Promise<Reply> {
   const [reply] = await askEveryShard(proxy.backend, args);
-  await Promise.all([scriptsOf(proxy).flush(), ...reachableReplicas(proxy.backend).map((node) => proxy.backend.callNode(node, args))]);
+  await Promise.all([
+    scriptsOf(proxy).flush(),
+    ...reachableReplicas(proxy.backend).map((node) => proxy.backend.callNode(node, args)),
+  ]);
   return reply;
 }
 

@@ -76,7 +76,9 @@ export class ScriptRun {
   /** Whether the node lacks the script or function, so that nothing ran. */
   isMissing(reply: Reply): boolean {
     if (!reply.isError) return false;
-    return this.isFunction ? reply.text === "ERR Function not found" : /^NOSCRIPT No matching script\.( Please use EVAL\.)?$/.test(reply.text);
+    return this.isFunction
+      ? reply.text === "ERR Function not found"
+      : /^NOSCRIPT No matching script\.( Please use EVAL\.)?$/.test(reply.text);
   }
 
   /** Whether the reply shows that the node has compiled the script. */
@@ -90,8 +92,9 @@ export class ScriptRun {
     if (!reply.isError || !this.#wrapped) return reply;
     const { proxy, database, args } = invocation;
     if (script !== undefined && isCompileError(reply)) return compileErrorOf(proxy, script, reply);
-    if (reply.text.startsWith(OWN_ERROR)) return error(reply.text.slice(OWN_ERROR.length));
     const [sent, given] = script === undefined ? [FUNCTION_PREFIX + args[1], args[1]] : [script.sentSha, script.sha];
+    const returned = reply.text.startsWith(OWN_ERROR) && !reply.text.includes(` script: ${sent}`);
+    if (returned) return error(reply.text.slice(OWN_ERROR.length));
     const text = reply.text.replace(sent, () => given);
     const crossSlot = CROSS_SLOT_ERROR.exec(text);
     if (crossSlot === null) return error(text);

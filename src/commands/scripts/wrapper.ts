@@ -57,5 +57,8 @@ export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
     const spec = catalog.get(name)?.spec;
     return spec === undefined ? [] : entriesOf(spec);
   });
-  return new ScriptWrapper({ commands: entries.join(""), databases: mapping.layout.databases }, facts.server === "valkey");
+  return new ScriptWrapper(
+    { commands: entries.join(""), databases: mapping.layout.databases },
+    facts.server === "valkey",
+  );
 });

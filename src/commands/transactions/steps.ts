@@ -106,7 +106,8 @@ export function withScriptsAt(steps: Step[], watchedSlot: number | undefined, at
   const [home = watchedSlot, another] = slotsOf(steps);
   if (home === undefined || another !== undefined) return steps;
   return steps.map((step) => {
-    const plan = step.kind === "alone" && runsScript(step.invocation) ? planInBlock(step.invocation, home, atomic) : null;
+    const plan =
+      step.kind === "alone" && runsScript(step.invocation) ? planInBlock(step.invocation, home, atomic) : null;
     return plan === null ? step : { ...step, kind: "planned", plan };
   });
 }

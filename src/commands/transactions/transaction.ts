@@ -16,7 +16,7 @@ const ARGUMENT_OVERHEAD = 32;
 
 export interface Queued {
   invocation: Invocation;
-  policy: Policy & { runInTransaction?: Policy["run"] };
+  policy: Policy;
 }
 
 export function discardedBecauseOf(cause: Reply): Reply {
