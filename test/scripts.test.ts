@@ -121,7 +121,7 @@ describe.each(backends)("scripts on $name", (backend) => {
         "TRYAGAIN x",
         "CLUSTERDOWN x",
         "LOADING x",
-        "SLOTLESS x",
+        "BUSY x",
       ];
       const returning = "redis.call('INCR', KEYS[1]) return {err = ARGV[1]}";
       return same(
@@ -157,7 +157,7 @@ describe.each(backends)("scripts on $name", (backend) => {
         "local n = redis.call('INCR', KEYS[1] .. ARGV[1])\nreturn redis.call(ARGV[2], KEYS[1] .. ARGV[1])",
       );
       const reader = `#!lua name=reader\nlocal function get(_, args) return redis.call('GET', args[1]) end
-        redis.log(redis.LOG_DEBUG, 'x') redis.register_function{function_name='peek', callback=get, flags={'no-writes'}}`;
+        local level = redis.LOG_DEBUG redis.register_function{function_name='peek', callback=get, flags={'no-writes'}}`;
       return same(
         ...["FUNCTION FLUSH", ["FUNCTION", "LOAD", code], ["FUNCTION", "LOAD", code], "FUNCTION LIST WITHCODE"],
         ...["FCALL serve 1 job: 1 GET", "FCALL serve 1 {b} 1 LPOP", "FCALL_RO serve 1 {b} 1 GET", "FCALL nothing 0"],

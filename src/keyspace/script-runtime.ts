@@ -18,7 +18,7 @@ export type Routing = (typeof Routing)[keyof typeof Routing];
 /** Starts the error with which a run asks for another slot, or with `?` for a look ahead. */
 export const ROUTE_SIGNAL = "SLOTLESSROUTE ";
 /** Goes before an error that a script returns, if it could pass for the node's. */
-export const OWN_ERROR = "SLOTLESS ";
+export const OWN_ERROR = "SLOTLESSRETURNED ";
 export const CROSS_SLOT_ERROR =
   /^CROSSSLOT The script uses key '(.*?)' outside the slot of '(.*?)'\. Pin them or give them one hash tag/s;
 

@@ -92,9 +92,8 @@ export class ScriptRun {
     if (!reply.isError || !this.#wrapped) return reply;
     const { proxy, database, args } = invocation;
     if (script !== undefined && isCompileError(reply)) return compileErrorOf(proxy, script, reply);
+    if (reply.text.startsWith(OWN_ERROR)) return error(reply.text.slice(OWN_ERROR.length));
     const [sent, given] = script === undefined ? [FUNCTION_PREFIX + args[1], args[1]] : [script.sentSha, script.sha];
-    const returned = reply.text.startsWith(OWN_ERROR) && !reply.text.includes(` script: ${sent}`);
-    if (returned) return error(reply.text.slice(OWN_ERROR.length));
     const text = reply.text.replace(sent, () => given);
     const crossSlot = CROSS_SLOT_ERROR.exec(text);
     if (crossSlot === null) return error(text);
