@@ -10,7 +10,7 @@ import type { ProxyContext } from "../proxy-context.ts";
 import { askShard, passThrough, readShard, shardsWithData } from "../server/every-shard.ts";
 import { sum } from "../server/info-merge.ts";
 import { namesIn } from "./node-scan.ts";
-import { requireWholeDatabase, selectKeys } from "./selection.ts";
+import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
 /** Rounds of blind draws, by size, before RANDOMKEY takes its database for too small a part of the keys. */
@@ -41,7 +41,8 @@ export async function dbsize(invocation: Invocation): Promise<Reply> {
     if (await countsWereSeparate(proxy)) return integer(sum(sizes));
   }
   let count = 0;
-  await walk(proxy.backend, selectKeys(invocation), {
+  const selection: Selection = { ...selectKeys(invocation), expiredToo: true };
+  await walk(proxy.backend, selection, {
     visit(found) {
       count += found.length;
     },

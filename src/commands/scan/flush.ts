@@ -10,7 +10,7 @@ import { isWord } from "../key-positions.ts";
 import { cancelMovesInto } from "../moves/reserved-keys.ts";
 import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
 import { readEra } from "./era.ts";
-import { requireWholeDatabase, selectKeys } from "./selection.ts";
+import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
 /** Looking through more keys than this in one step would stall the node. */
@@ -45,7 +45,8 @@ async function flushShards({ proxy: { backend }, names }: Invocation, args: Argu
 function unlinkEach(invocation: Invocation): Promise<void> {
   const { backend, mapping } = invocation.proxy;
   const { names } = invocation;
-  return walk(backend, selectKeys(invocation), {
+  const selection: Selection = { ...selectKeys(invocation), expiredToo: true };
+  return walk(backend, selection, {
     async visit(keys) {
       const stored = keys.map((key) => names.stored(key));
       // One key at a time, since a call with several waits for as long as their slot migrates.

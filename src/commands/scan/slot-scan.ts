@@ -55,6 +55,7 @@ export async function readSlots(backend: Backend, selection: Selection, first: n
   const before = await list();
   await readEra(backend);
   const stored = [...new Set(before.concat(await list()))];
+  if (selection.expiredToo) return { end, examined: stored.length, names: namesIn(selection, stored) };
 
   // A slot's list also has keys that have expired.
   const candidates = stored.filter((key) => selection.nameOf(key) !== null);

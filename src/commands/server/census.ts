@@ -2,6 +2,7 @@
 import { REPEATABLE } from "../../backend/call.ts";
 import { orThrow } from "../../resp/replies.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import type { Selection } from "../scan/selection.ts";
 import { walk } from "../scan/walk.ts";
 import { sum } from "./info-merge.ts";
 
@@ -37,7 +38,13 @@ async function summarize(
 
 export async function countDatabases(proxy: ProxyContext, anyExpire: boolean): Promise<Counts> {
   const tallies = new Map<number, Tally>();
-  const everyKey = { backendDatabase: 0, pattern: "*", type: null, nameOf: (stored: string) => stored };
+  const everyKey: Selection = {
+    backendDatabase: 0,
+    pattern: "*",
+    type: null,
+    expiredToo: true,
+    nameOf: (stored) => stored,
+  };
   await walk(proxy.backend, everyKey, {
     visit(storedKeys) {
       for (const stored of storedKeys) {

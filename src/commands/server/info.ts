@@ -1,5 +1,6 @@
 // INFO, as one standalone server would give it, and Tair's forms for one shard or one replica.
 
+import { setImmediate } from "node:timers/promises";
 import { slotOf } from "../../backend/slot.ts";
 import { Count } from "../../metrics/counters.ts";
 import { bulk, orThrow, verbatim } from "../../resp/replies.ts";
@@ -87,17 +88,33 @@ function locateKey({ proxy, names, args }: Invocation): Reply {
   return bulk(`slot:${slot} node_index:${proxy.backend.ownerOf(slot)?.shard.index ?? -1}`);
 }
 
-export async function info(invocation: Invocation): Promise<Reply> {
-  const { args, proxy, protocol } = invocation;
-  if (args.length === 3 && isWord(args[1], "key")) return locateKey(invocation);
-  const names = args.length === 1 ? ["default"] : args.slice(1).map((name) => name.toLowerCase());
+async function describe(proxy: ProxyContext, names: string[]): Promise<string> {
   let sections: Sections = new Map();
   if (!names.every((name) => OWN.includes(name))) sections = await gather(proxy, names);
   else if (names.includes("clients")) sections.set("Clients", new Map());
   present(proxy, sections);
   await showOnlyUserKeys(proxy, sections, names.includes("keyspace"));
   if (names.some((name) => name === "proxy" || GROUPS.includes(name))) sections.set("Proxy", proxySection(proxy));
-  return verbatim(protocol, renderSections(sections));
+  return renderSections(sections);
+}
+
+/** A crowd of new clients shares one bare INFO, but never one that had begun before they asked. */
+const describeForCrowd = perWorker((proxy) => {
+  let next: Promise<string> | null = null;
+  return (): Promise<string> => {
+    next ??= setImmediate().then(() => {
+      next = null;
+      return describe(proxy, ["default"]);
+    });
+    return next;
+  };
+});
+
+export async function info(invocation: Invocation): Promise<Reply> {
+  const { args, proxy, protocol } = invocation;
+  if (args.length === 3 && isWord(args[1], "key")) return locateKey(invocation);
+  const names = args.slice(1).map((name) => name.toLowerCase());
+  return verbatim(protocol, await (names.length === 0 ? describeForCrowd(proxy)() : describe(proxy, names)));
 }
 
 export function iinfo({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply> {
