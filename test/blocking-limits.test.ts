@@ -1,4 +1,5 @@
 import { expect, test } from "bun:test";
+import { FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
 import { startRelay } from "./support/relay.ts";
 import { startCluster, startSentinels, startStandalone } from "./support/servers.ts";
@@ -30,7 +31,7 @@ test("a burst of waiters leaves room on a node that others use too", async () =>
     async () => (await proxy.metric("blocked_clients")) + (await proxy.metric("lease_refusals_total")) === 150,
   );
 
-  expect((await server.primary.info("stats")).rejected_connections).toBe("0");
+  expect((await server.primary.info("stats")).rejected_connections).toBe(0);
   using onNewLink = await proxy.connect({ protocol: 3, db: 4 });
   expect(await onNewLink.call("SET", "b", 1)).toBe("OK");
   await proxy.call("RPUSH", "a", ...waiters.map(() => "x"));
@@ -72,7 +73,7 @@ test("a frozen primary gives an error, never a null", async () => {
   await using proxy = await startProxy(cluster, { backend_timeout: 300 });
   using early = await blockedIn(proxy, "BLPOP a 0.5");
   using elsewhere = await blockedIn(proxy, "BLPOP a b 0");
-  cluster.primaryOf("a").freeze();
+  (await cluster.primaryOf("a")).freeze();
   await expect(proxy.call("BLPOP", "a", 0)).rejects.toThrow("shard 2");
   await expect(proxy.call("BLPOP", "a", "b", 0)).rejects.toThrow("shard 2");
   expect(await early.readRaw()).toContain("may or may not have run");
@@ -80,7 +81,7 @@ test("a frozen primary gives an error, never a null", async () => {
   expect(await elsewhere.read()).toEqual(["b", "served"]);
 });
 
-test("waiters follow a failover, with what is left of their timeouts", async () => {
+test.if(FULL)("waiters follow a failover, with what is left of their timeouts", async () => {
   await using cluster = await startCluster({ replicas: 1 });
   await using proxy = await startProxy(cluster);
   using leased = await blockedIn(proxy, "BLPOP a 0", { db: 2 });
@@ -88,7 +89,7 @@ test("waiters follow a failover, with what is left of their timeouts", async () 
   using timed = await blockedIn(proxy, "BLPOP {a}3 1000");
   await cluster.shards[2].replicas[0].call("CONFIG", "SET", "slowlog-log-slower-than", 0, "slowlog-max-len", 10_000);
   await cluster.failover(2);
-  const primary = cluster.primaryOf("a");
+  const primary = await cluster.primaryOf("a");
   await untilBlocked(primary, 2);
   using writer = await proxy.connect({ db: 2 });
   await writer.pipeline(["RPUSH a 1", "RPUSH {a}2 2"]);
@@ -110,16 +111,16 @@ test("a reader and a waiter across slots sit out the death of a primary", async 
   await using proxy = await startProxy(cluster, { backend_timeout: 300 });
   using reader = await blockedIn(proxy, "XREAD BLOCK 0 STREAMS {a}s $");
   using parked = await blockedIn(proxy, "BLPOP b a 0");
-  cluster.primaryOf("a").kill();
+  (await cluster.primaryOf("a")).kill();
   await expect(proxy.call("GET", "a")).rejects.toThrow("shard 2");
   await cluster.failover(2, { kill: true });
-  await cluster.primaryOf("a").call("XADD", "{a}s", "1-1", "f", "v");
-  await cluster.primaryOf("a").call("RPUSH", "a", 1);
+  await (await cluster.primaryOf("a")).call("XADD", "{a}s", "1-1", "f", "v");
+  await (await cluster.primaryOf("a")).call("RPUSH", "a", 1);
   expect(await reader.read()).toEqual([["{a}s", [["1-1", ["f", "v"]]]]]);
   expect(await parked.read()).toEqual(["a", "1"]);
 });
 
-test("a waiter follows a failover by Sentinel", async () => {
+test.if(FULL)("a waiter follows a failover by Sentinel", async () => {
   await using group = await startSentinels();
   await using proxy = await startProxy(group);
   using waiter = await blockedIn(proxy, "BLPOP a 0");

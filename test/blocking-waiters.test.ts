@@ -35,7 +35,7 @@ describe("with three workers", () => {
       const waiters = [];
       for (const _ of range(24)) waiters.push(clients.use(await blockedIn(proxy, `BLPOP ${keys} 0`)));
       for (const value of range(12)) {
-        await cluster.primaryOf("a").call("RPUSH", "a", value);
+        await (await cluster.primaryOf("a")).call("RPUSH", "a", value);
         expect(await waiters[value].read()).toEqual(["a", value]);
       }
       await proxy.call("RPUSH", "a", ...range(13));
@@ -128,7 +128,7 @@ describe("with three workers", () => {
     // At most a shared link and a watch for each of three workers and three shards.
     expect((await connections()) - before).toBeLessThanOrEqual(18);
 
-    const work = async () => (await calls("blpop")) + (await calls("pttl")) + (await calls("exists"));
+    const work = async () => (await calls("blpop")) + (await calls("pttl")) + (await calls("type"));
     const idle = await work();
     // The proxy's own periodic probes stand in for the passing of time.
     const probes = await calls("cluster|nodes");
@@ -143,11 +143,28 @@ describe("with three workers", () => {
     expect(values.sort()).toEqual([...range(crowd - 1), "one"].sort());
   });
 
+  test("consumers that come straight back share a burst, and each element arrives once", async () => {
+    const consumers = range(50).map(async (index) => {
+      using consumer = await proxy.connect();
+      const values = [];
+      for (;;) {
+        const [, value] = await consumer.call("BRPOP", ...(index % 2 ? ["a", "b"] : ["b", "a"]), "c", 0);
+        if (value === "stop") return values;
+        values.push(value);
+      }
+    });
+    await untilBlocked(proxy, 50);
+    using producer = await proxy.connect();
+    await producer.pipeline(range(600).map((value) => ["LPUSH", value % 2 ? "a" : "b", value]));
+    await producer.call("LPUSH", "c", ...range(50).map(() => "stop"));
+    expect((await Promise.all(consumers)).flat().sort((x, y) => x - y)).toEqual(range(600));
+  });
+
   test("a waiter across slots outlives a flush and the loss of the watch, and keeps to its database", async () => {
     using waiter = await blockedIn(proxy, "BLPOP a b 0", { db: 7 });
     await proxy.call("FLUSHALL");
     await proxy.call("RPUSH", "a", "elsewhere");
-    const node = cluster.primaryOf("a");
+    const node = await cluster.primaryOf("a");
     const watches = [...(await node.call("CLIENT", "LIST")).matchAll(/^id=(\d+) .* flags=t /gm)];
     expect(watches.length).toBeGreaterThan(0);
     for (const [, id] of watches) await node.call("CLIENT", "KILL", "ID", id);
@@ -162,6 +179,18 @@ describe("with three workers", () => {
 });
 
 describe("what was popped for a client that left meanwhile", () => {
+  let server;
+  let relay;
+  let proxy;
+  beforeAll(async () => {
+    server = await startStandalone();
+    relay = await startRelay(server);
+    proxy = await startProxy(relay);
+  });
+  afterAll(async () => {
+    for (const each of [proxy, relay, server]) await each.stop();
+  });
+
   test.each([
     ["BLPOP", "RPUSH a 1 2 3", "BLPOP a 0", "LRANGE a 0 -1"],
     ["BRPOP", "RPUSH a 1 2 3", "BRPOP a 0", "LRANGE a 0 -1"],
@@ -169,10 +198,8 @@ describe("what was popped for a client that left meanwhile", () => {
     ["BZPOPMIN", "ZADD a 1 1 2 2 3 3", "BZPOPMIN a 0", "ZRANGE a 0 -1"],
     ["BZMPOP", "ZADD a 1 1 2 2 3 3", "BZMPOP 0 1 a MAX COUNT 2", "ZRANGE a 0 -1"],
   ])("by %s is put back where it was", async (_, fill, pop, list) => {
-    await using server = await startStandalone();
-    await using relay = await startRelay(server);
-    await using proxy = await startProxy(relay);
-    await proxy.call("GET", "a");
+    await proxy.call("DEL", "a");
+    await server.call("CONFIG", "RESETSTAT");
     const waiter = await blockedIn(proxy, pop);
     relay.hold();
     await server.call(...fill.split(" "));
@@ -185,15 +212,14 @@ describe("what was popped for a client that left meanwhile", () => {
 
   test("across slots is put back too", async () => {
     await using cluster = await startCluster();
-    const relays = await relayCluster(cluster);
+    await using relays = await relayCluster(cluster);
     await using proxy = await startProxy(relays[0]);
-    const node = cluster.primaryOf("a");
+    const node = cluster.primaries[2];
     const waiter = await blockedIn(proxy, "BLPOP b a 0");
     relays[2].delay = 100;
     await node.call("RPUSH", "a", 1, 2);
     await until(async () => (await node.call("LLEN", "a")) === 1);
     waiter.socket.destroy();
     await until(async () => (await node.call("LRANGE", "a", 0, -1)).join() === "1,2");
-    await Promise.all(relays.map((relay) => relay.stop()));
   });
 });

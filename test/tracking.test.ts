@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
 import { createClient } from "redis";
-import { backends, startPair } from "./support/differential.ts";
+import { backends, FULL, startPair } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
 import { startCluster } from "./support/servers.ts";
 import { until } from "./support/until.ts";
@@ -159,7 +159,7 @@ describe("on a cluster with replicas", () => {
 
   test("a cache that obeys the messages in their order is never left stale", async () => {
     using client = await tracker(proxy);
-    const direct = cluster.primaryOf("race");
+    const direct = await cluster.primaryOf("race");
     for (let round = 0; round < 200; round++) {
       client.pushes.length = 0;
       client.write("GET race\r\n");
@@ -176,15 +176,15 @@ describe("on a cluster with replicas", () => {
   test("a message waits for the reply of the read that it invalidates", async () => {
     using client = await tracker(proxy);
     await client.pipeline(["GET b", "GET a"]);
-    const gets = await cluster.primaryOf("b").calls("get");
+    const gets = await (await cluster.primaryOf("b")).calls("get");
     let bytes = "";
     client.socket.on("data", (chunk) => (bytes += chunk));
-    cluster.primaryOf("a").freeze();
+    (await cluster.primaryOf("a")).freeze();
     const replies = client.pipeline(["GET a", "GET b"]);
-    await until(async () => (await cluster.primaryOf("b").calls("get")) > gets);
+    await until(async () => (await (await cluster.primaryOf("b")).calls("get")) > gets);
     await proxy.call("SET", "b", "new");
     await proxy.call("GET", "b");
-    cluster.primaryOf("a").thaw();
+    (await cluster.primaryOf("a")).thaw();
     await replies;
     await client.readPush();
     expect(bytes).toStartWith("_\r\n_\r\n>2");
@@ -193,11 +193,11 @@ describe("on a cluster with replicas", () => {
   test("a blocked client gets its messages, also one that came just as it began to wait", async () => {
     using client = await tracker(proxy);
     await client.pipeline(["GET {b}1", "GET {b}2"]);
-    cluster.primaryOf("a").freeze();
+    (await cluster.primaryOf("a")).freeze();
     client.send("BLPOP", "{a}list", 0);
     await proxy.call("SET", "{b}1", 1);
     await proxy.call("GET", "{b}1");
-    cluster.primaryOf("a").thaw();
+    (await cluster.primaryOf("a")).thaw();
     await untilBlocked(proxy, 1);
     expect(await client.readPush()).toEqual(changed("{b}1"));
     await proxy.call("SET", "{b}2", 1);
@@ -237,17 +237,19 @@ describe("on a cluster with replicas", () => {
     client.destroy();
   });
 
-  test.each([
-    ["a moved slot", "", () => cluster.moveSlotOf("moving")],
-    ["a moved slot with BCAST", "BCAST", () => cluster.moveSlotOf("moving")],
-    ["a failover", "", () => cluster.failover(cluster.primaries.indexOf(cluster.primaryOf("moving")))],
-  ])("no change is missed after %s", async (_, options, disturb) => {
+  test.each(
+    [
+      ["a moved slot", "", () => cluster.moveSlotOf("moving")],
+      ["a moved slot with BCAST", "BCAST", () => cluster.moveSlotOf("moving")],
+      ["a failover", "", async () => cluster.failover(cluster.primaries.indexOf(await cluster.primaryOf("moving")))],
+    ].slice(0, FULL ? 3 : 2),
+  )("no change is missed after %s", async (_, options, disturb) => {
     await proxy.call("DEL", "moving");
     using client = await tracker(proxy, options);
     await client.call("GET", "moving");
     await disturb();
     for (const value of ["1", "2"]) {
-      await cluster.primaryOf("moving").call("SET", "moving", value);
+      await (await cluster.primaryOf("moving")).call("SET", "moving", value);
       expect([changed(null), changed("moving")]).toContainEqual(await client.readPush());
       expect(await client.call("GET", "moving")).toBe(value);
     }
@@ -255,7 +257,7 @@ describe("on a cluster with replicas", () => {
 
   test.each(["", "BCAST"])("a lost link invalidates everything, and tracking goes on %s", async (options) => {
     using client = await tracker(proxy, options);
-    const node = cluster.primaryOf("c");
+    const node = await cluster.primaryOf("c");
     await client.call("GET", "c");
     for (const [, id] of (await node.call("CLIENT", "LIST")).matchAll(/^id=(\d+) .* flags=tB? /gm))
       await node.call("CLIENT", "KILL", "ID", id);

@@ -3,13 +3,13 @@ import { until } from "./until.ts";
 
 /** Waits until a proxy or a server counts exactly this many blocked clients. */
 export function untilBlocked(side, count) {
-  return until(async () => Number(parseInfo(await side.call("INFO", "clients")).blocked_clients) === count);
+  return until(async () => parseInfo(await side.call("INFO", "clients")).blocked_clients === count);
 }
 
 /** A new connection that is blocked in `command`, behind those that already are. */
 export async function blockedIn(side, command, options = {}) {
   const connection = await side.connect(options);
-  const before = Number((await connection.info("clients")).blocked_clients);
+  const before = (await connection.info("clients")).blocked_clients;
   connection.send(...command.split(" "));
   await untilBlocked(side, before + 1);
   return connection;

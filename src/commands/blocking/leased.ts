@@ -57,7 +57,7 @@ class Attempt {
     );
     attempts.delete(this);
     // A CLIENT UNBLOCK still on its way would hit the link's next user.
-    await this.#recall;
+    if (!link.closed) await this.#recall;
     return reply;
   }
 
@@ -79,7 +79,8 @@ class Attempt {
   /** New elements now go to another node, and this one would not say so until much later. */
   #stranded(): boolean {
     const { node } = this.link;
-    return node.retired || node.shard.primary !== node || (!this.#sentDuringMigration && this.#migrating());
+    const deposed = node.retired || node.shard.primary !== node || node.unavailableSince !== 0;
+    return deposed || (!this.#sentDuringMigration && this.#migrating());
   }
 
   #migrating(): boolean {

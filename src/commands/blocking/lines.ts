@@ -15,6 +15,8 @@ export interface Interest {
   kind: string;
   /** The key's removal is news too. */
   needsKey?: true;
+  /** No other waiter has this kind, so there is no turn to wait for. */
+  solitary?: true;
 }
 
 export interface Waiter {
@@ -23,8 +25,12 @@ export interface Waiter {
   wake(): void;
 }
 
+let lastTicket = 0;
+
+/** No two of one worker are equal, although the clock is coarse at this magnitude. */
 export function nextTicket(): number {
-  return performance.timeOrigin + performance.now();
+  lastTicket = Math.max(performance.timeOrigin + performance.now(), lastTicket + 0.001);
+  return lastTicket;
 }
 
 export function lineId({ names }: Invocation, key: Key, { kind }: Interest): string {
@@ -42,7 +48,7 @@ export class Line implements Watcher {
   /** Why the key cannot be watched at present. */
   failure: Reply | null = null;
   readonly #waiters = new Set<Waiter>();
-  #observers: (() => void)[] = [];
+  #observers: Waiter[] = [];
   #retry: Timer | undefined;
 
   private constructor(
@@ -106,23 +112,29 @@ export class Line implements Watcher {
     this.#notify();
   }
 
-  /** Called once, when a waiter next leaves or the line settles. */
-  observe(observer: () => void): void {
+  /** Wakes it once, when the line has settled or no older waiter is left. */
+  observe(observer: Waiter): void {
     this.#observers.push(observer);
   }
 
-  /** Resolves once no waiter older than `ticket` has anything to take. */
-  async serveBefore(ticket: number): Promise<void> {
-    const hasOlder = (): boolean => (this.first?.ticket ?? ticket) < ticket;
+  /** Lets the waiters older than `ticket` take what there is. Resolves with whether one of them is left without. */
+  async serveBefore(ticket: number): Promise<boolean> {
+    const hasOlder = (): boolean => this.#oldestTicket < ticket;
     // The asker has seen a change that may not have been heard here yet.
-    if (hasOlder() && !this.stirred) await this.look();
-    while (hasOlder() && this.stirred) await new Promise<void>((resolve) => this.observe(resolve));
+    if (hasOlder()) await this.look();
+    if (hasOlder() && this.stirred) await new Promise<void>((wake) => this.observe({ ticket, wake }));
+    return hasOlder() && this.failure === null;
+  }
+
+  get #oldestTicket(): number {
+    return this.first?.ticket ?? Number.POSITIVE_INFINITY;
   }
 
   #notify(): void {
-    const observers = this.#observers;
-    this.#observers = [];
-    for (const observer of observers) observer();
+    const upTo = this.stirred ? this.#oldestTicket : Number.POSITIVE_INFINITY;
+    if (!this.#observers.some(({ ticket }) => ticket <= upTo)) return;
+    for (const observer of this.#observers) if (observer.ticket <= upTo) observer.wake();
+    this.#observers = this.#observers.filter(({ ticket }) => ticket > upTo);
   }
 }
 
@@ -131,11 +143,11 @@ interface Turn {
   ticket: number;
 }
 
-const turns = new Topic<Turn, void>("blocking turn");
+const turns = new Topic<Turn, boolean>("blocking turn");
 const groupChanges = new Topic<string, void>("consumer group changed");
 
-async function serveBefore(proxy: ProxyContext, { id, ticket }: Turn): Promise<void> {
-  await linesOf(proxy).get(id)?.serveBefore(ticket);
+async function serveBefore(proxy: ProxyContext, { id, ticket }: Turn): Promise<boolean> {
+  return (await linesOf(proxy).get(id)?.serveBefore(ticket)) ?? false;
 }
 
 export function serveLines(proxy: ProxyContext): void {
@@ -143,10 +155,14 @@ export function serveLines(proxy: ProxyContext): void {
   groupChanges.serve((id) => linesOf(proxy).get(id)?.onChange());
 }
 
-/** Lets the older waiters of every worker go first. Each waits only for older ones, so none can wait in a circle. */
-export async function awaitTurn(proxy: ProxyContext, id: string, ticket: number): Promise<void> {
-  if (proxy.counters.total(Count.blocked_clients) === 0) return;
-  await (proxy.settings.workers > 1 ? turns.askWorkers({ id, ticket }) : serveBefore(proxy, { id, ticket }));
+/**
+ * Lets the older waiters of every worker go first. Each waits only for older ones, so none can wait in a circle.
+ * Resolves with false if one of them still waits: the key was empty, and whatever comes next is that waiter's.
+ */
+export async function awaitTurn(proxy: ProxyContext, id: string, ticket: number): Promise<boolean> {
+  if (proxy.counters.total(Count.blocked_clients) === 0) return true;
+  if (proxy.settings.workers === 1) return !(await serveBefore(proxy, { id, ticket }));
+  return !(await turns.askWorkers({ id, ticket })).includes(true);
 }
 
 /** For a change on which the key watch is silent. */

@@ -27,19 +27,20 @@ export async function park(
       const line: Line | undefined = lines[at];
       if (line?.first !== waiter) {
         // Older waiters may leave something of a key that this one prefers, so it takes from no later key meanwhile.
-        line?.observe(waiter.wake);
+        line?.observe(waiter);
         await new Promise<void>((resolve) => {
           resume = wait.onEnd = resolve;
         });
         continue;
       }
-      await new Promise<void>((resolve, reject) => {
-        wait.onEnd = resolve;
-        awaitTurn(proxy, line.id, waiter.ticket).then(resolve, reject);
+      const { stirs } = line;
+      const hasTurn = await new Promise<boolean>((resolve, reject) => {
+        wait.onEnd = () => resolve(false);
+        if (line.interest.solitary) resolve(true);
+        else awaitTurn(proxy, line.id, waiter.ticket).then(resolve, reject);
       });
       if (wait.over || lines.find((other) => other.stirred) !== line) continue;
-      const { stirs } = line;
-      const reply = await take(keys[at]);
+      const reply = hasTurn ? await take(keys[at]) : null;
       if (reply !== null) return reply;
       line.settle(stirs);
     }

@@ -75,19 +75,20 @@ async function checkArguments(invocation: Invocation, pop: Pop, timeout: Timeout
 async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, timeout: TimeoutArgument): Promise<Reply> {
   const { proxy, args } = invocation;
   const keys = pop.asMove ? invocation.keys.slice(0, 1) : invocation.keys;
-  const ask = (name: string, key: Key): Promise<Reply> =>
-    proxy.backend.call(key.slot, [name, key.stored], invocation.callOptions(REPEATABLE));
+  const typeOf = (key: Key): Promise<Reply> =>
+    proxy.backend.call(key.slot, ["TYPE", key.stored], invocation.callOptions(REPEATABLE));
   const take = (key: Key): Promise<Reply> =>
     pop.asMove
       ? perform(invocation.derive(pop.asMove(args)))
       : withoutBlocking(invocation, key.slot, forOneKey(invocation, key.stored));
 
   const ticket = nextTicket();
-  const existing = keys.map((key) => ask("EXISTS", key));
+  const types = keys.map(typeOf);
   await checkArguments(invocation, pop, timeout);
   for (const [at, key] of keys.entries()) {
-    if (orThrow(await existing[at]).integer === 0) continue;
-    if (!wait.over) await awaitTurn(proxy, lineId(invocation, key, pop), ticket);
+    const type = orThrow(await types[at]).text;
+    if (type === "none") continue;
+    if (type === pop.kind && !wait.over && !(await awaitTurn(proxy, lineId(invocation, key, pop), ticket))) continue;
     const reply = wait.interruption ?? (await take(key));
     if (!reply.isNull) return reply;
   }
@@ -100,7 +101,7 @@ async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, time
       const reply = await take(key);
       if (!isWrongType(reply)) return reply.isNull ? null : reply;
       // As in Redis, a waiter sleeps on when its key takes another type, but not when a move's destination has one.
-      return pop.asMove && (await ask("TYPE", key)).text === "list" ? reply : null;
+      return pop.asMove && (await typeOf(key)).text === "list" ? reply : null;
     },
   );
 }

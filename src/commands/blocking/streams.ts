@@ -169,7 +169,7 @@ export class StreamRead {
     }
     // A plain read takes nothing from other readers, so it has a line to itself.
     const interestIn = (key: Key): Interest =>
-      group === null ? { kind: `reader ${session.id} ${key.index}` } : interestOfGroup(group);
+      group === null ? { kind: `reader ${session.id} ${key.index}`, solitary: true } : interestOfGroup(group);
     if (group !== null) {
       const ticket = nextTicket();
       await Promise.all(keys.map((key) => awaitTurn(proxy, lineId(invocation, key, interestIn(key)), ticket)));
