@@ -81,11 +81,14 @@ function buildProgram(): Command {
     .description("watch a running proxy")
     .argument("[url]", "the proxy", "redis://127.0.0.1:6379")
     .option("--once", "print one view and exit", false)
-    .action(async (url, { once }) => {
+    .option("--cacert <path>", "the authority that signs the proxy's certificate")
+    .option("--cert <path>", "a client certificate to show to the proxy")
+    .option("--key <path>", "the private key of --cert")
+    .action(async (url, given) => {
       const [stray] = Object.keys(flags());
       if (stray) throw new ConfigError(`top does not take ${flagOf(stray)}: name the proxy as redis://host:port`);
       const { top } = await import("./top.ts");
-      await top({ url, once });
+      await top(url, given);
     });
 
   program

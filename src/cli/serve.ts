@@ -10,9 +10,10 @@ import type { Settings } from "../config/parameters.ts";
 import { backendTls, listenerTls } from "../config/tls.ts";
 import { RecordKeeper } from "../keyspace/record-keeper.ts";
 import { noteDatabase, recordChanged, refreshRecord } from "../keyspace/record-view.ts";
-import { allocateCounters } from "../metrics/counters.ts";
+import { serveMetrics } from "../metrics/endpoint.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Value } from "../resp/reply.ts";
+import { Status } from "./status.ts";
 import { Supervisor } from "./supervisor.ts";
 import { askStart, drain, refreshTopology, topologyChanged } from "./worker-topics.ts";
 
@@ -55,12 +56,13 @@ async function readCommands(control: Control, signal: AbortSignal): Promise<Comm
 /** Resolves once it listens. `stopped` resolves after SIGINT or SIGTERM, when the requests in flight are answered. */
 export async function serve(load: () => Settings): Promise<{ port: number; stopped: Promise<void> }> {
   const settings = load();
-  const startedAt = Date.now();
   const stopping = new AbortController();
   const { signal } = stopping;
   const signalled = new Promise((resolve) => signal.addEventListener("abort", resolve));
   for (const name of ["SIGINT", "SIGTERM"]) process.on(name, () => stopping.abort(new Error(`stopped by ${name}`)));
   await requireFreePort(settings);
+  const status = new Status(settings, signal);
+  if (settings.metrics_port !== 0) serveMetrics(settings.metrics_bind, settings.metrics_port, status);
 
   const control = await Control.connect(settings, { wait: true, signal });
   const commands = await readCommands(control, signal);
@@ -70,10 +72,10 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
 
   const admission = { lastClientId: new BigInt64Array(new SharedArrayBuffer(8)), clientCeiling: clientCeiling() };
   const fixed = {
-    startedAt,
+    startedAt: status.startedAt,
     commands,
     admission,
-    counters: allocateCounters(settings.workers),
+    counters: status.counterMemory,
     cacheMemory: allocateCacheMemory(),
     listenerTls: listenerTls(settings),
     backendTls: backendTls(settings),
@@ -95,6 +97,7 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
   await requireFreePort(settings);
   settings.port ||= pickPort(settings.bind);
   const supervisor = new Supervisor(settings.workers);
+  status.running = { control, keeper, supervisor, commands };
   await supervisor.start();
   const { cluster, shards } = control.topology;
   log.info(

@@ -26,8 +26,9 @@ export class Supervisor {
     });
   }
 
-  get serving(): boolean {
-    return this.#listening.size > 0 && !this.#stopped;
+  /** How many workers listen. */
+  get listening(): number {
+    return this.#listening.size;
   }
 
   /** Resolves once all listen. */

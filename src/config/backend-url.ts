@@ -57,7 +57,7 @@ function differenceBetween(a: BackendTarget, b: BackendTarget): string | undefin
   return undefined;
 }
 
-function parseUrl(url: string, label: string): BackendTarget {
+export function parseUrl(url: string, label: string): BackendTarget {
   function fail(problem: string): never {
     throw new ConfigError(`${label} ${problem}`);
   }

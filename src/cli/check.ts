@@ -1,0 +1,66 @@
+// `slotless check`: would a proxy with these settings start, and can it reach every node? It writes nothing.
+import { Control } from "../backend/control/control.ts";
+import { SLOT_COUNT } from "../backend/slot.ts";
+import { addressOf, type NodeView } from "../backend/topology.ts";
+import type { Settings } from "../config/parameters.ts";
+import { RecordKeeper } from "../keyspace/record-keeper.ts";
+import { escapeControls } from "../metrics/log.ts";
+import { columns } from "./columns.ts";
+
+interface Finding {
+  subject: string;
+  text: string;
+  failed: boolean;
+}
+
+async function attempt(subject: string, step: () => Promise<string>): Promise<Finding> {
+  try {
+    return { subject, text: await step(), failed: false };
+  } catch (cause) {
+    return { subject, text: (cause as Error).message, failed: true };
+  }
+}
+
+function checkNodes(control: Control): Promise<Finding>[] {
+  const reach = (shard: number, role: string, node: NodeView, judge: () => string): Promise<Finding> =>
+    attempt(`shard ${shard} ${role} ${addressOf(node)}`, async () => {
+      await control.connection(node).ping();
+      return judge();
+    });
+  return control.topology.shards.flatMap(({ primary, available, replicas }, shard) => [
+    reach(shard, "primary", primary, () => {
+      if (!available) throw new Error("it answers, but its peers have given it up");
+      return "answers";
+    }),
+    ...replicas.map((replica) => reach(shard, "replica", replica, () => `answers, ${replica.state}`)),
+  ]);
+}
+
+async function checkSlots({ topology }: Control): Promise<string> {
+  const owned = topology.shards.flatMap(({ slots }) => slots).reduce((sum, [first, last]) => sum + last - first + 1, 0);
+  if (owned < SLOT_COUNT) throw new Error(`${SLOT_COUNT - owned} of ${SLOT_COUNT} have no owner`);
+  return `all ${SLOT_COUNT} have an owner`;
+}
+
+async function checkMapping(control: Control, settings: Settings): Promise<string> {
+  const keeper = await RecordKeeper.open(control, settings, { readOnly: true, wait: false });
+  keeper.close();
+  return `${keeper.layout.databases} ${keeper.layout.native ? "native" : "prefixed"} databases, and no key is hidden`;
+}
+
+export async function check(settings: Settings): Promise<void> {
+  const control = await Control.connect(settings, { wait: false });
+  const { cluster, server, version } = control.facts;
+  const findings: Finding[] = await Promise.all([
+    { subject: "configuration", text: "valid", failed: false },
+    { subject: "backend", text: `${server} ${version}, ${cluster ? "cluster" : "standalone"}`, failed: false },
+    ...checkNodes(control),
+    ...(cluster ? [attempt("slots", () => checkSlots(control))] : []),
+    attempt("key mapping", () => checkMapping(control, settings)),
+  ]);
+  control.close();
+  const rows = findings.map(({ subject, text, failed }) => [failed ? "FAIL" : "ok", subject, text].map(escapeControls));
+  console.log(columns(rows).join("\n"));
+  const failures = findings.filter(({ failed }) => failed).length;
+  if (failures > 0) throw new Error(`${failures} of ${findings.length} checks failed`);
+}
