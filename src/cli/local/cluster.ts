@@ -73,10 +73,12 @@ export async function agree(servers: LocalServer[]): Promise<void> {
       const complete = servers.every(({ busPort }) => views[0]?.includes(`@${busPort} `));
       if (complete && new Set(views).size === 1) return true;
       if (performance.now() < nextMeeting) return false;
-      // Gossip takes seconds to reach everyone. A meeting makes two nodes exchange their state now.
+      // Gossip takes seconds to reach everyone. A meeting tells one node the state of another now, but not the reverse.
       await Promise.all(
-        servers.flatMap((server, i) =>
-          servers.slice(0, i).map((peer) => server.call("CLUSTER", "MEET", peer.host, peer.peerPort, peer.busPort)),
+        servers.flatMap((server) =>
+          servers
+            .filter((peer) => peer !== server)
+            .map((peer) => server.call("CLUSTER", "MEET", peer.host, peer.peerPort, peer.busPort)),
         ),
       );
       nextMeeting = performance.now() + 250;
