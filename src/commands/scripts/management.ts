@@ -65,6 +65,15 @@ async function flushScripts({ proxy, args }: Invocation): Promise<Reply> {
   return reply;
 }
 
+function flushScriptsInTransaction(invocation: Invocation): Plan | null {
+  const plan = passThrough(invocation);
+  const merge = async ([reply]: Reply[]): Promise<Reply> => {
+    if (!reply.isError) await scriptsOf(invocation.proxy).flush();
+    return reply;
+  };
+  return plan && { parts: plan.parts, merge };
+}
+
 /** Over links of their own, since the shared ones may be waiting behind a script. */
 function askBusyNodes({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply>[] {
   return [...backend.shards.map((shard) => shard.primary), ...reachableReplicas(backend)].map(async (node) => {
@@ -181,7 +190,7 @@ const CHANGES: Partial<Policy> = { class: "per slot", note: "it reaches the shar
 export const managementPolicies: Policies = {
   "script|load": alone(loadScript, { planInTransaction: loadScriptInTransaction }),
   "script|exists": alone(scriptsExist),
-  "script|flush": alone(flushScripts, { access: Access.write }),
+  "script|flush": alone(flushScripts, { access: Access.write, planInTransaction: flushScriptsInTransaction }),
   "script|kill": alone(kill, { access: Access.write }),
   "script|debug": refuse("a debugging session would take over a connection that other clients share"),
   "function|load": onEveryShard(loadLibrary, CHANGES),

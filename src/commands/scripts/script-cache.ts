@@ -53,6 +53,7 @@ export class ScriptCache {
   /** The least recently used comes first. */
   readonly #bySha = new Map<string, Script>();
   readonly #byText = new Map<string, Script>();
+  readonly #bySentSha = new Map<string, Script>();
   #size = 0;
 
   constructor(proxy: ProxyContext) {
@@ -73,6 +74,11 @@ export class ScriptCache {
     return script?.valid ? this.#touch(script) : undefined;
   }
 
+  /** The user's script behind the SHA1 that a node knows. */
+  findSent(sentSha: string): Script | undefined {
+    return this.#bySentSha.get(sentSha);
+  }
+
   of(text: string): Script {
     const known = this.#byText.get(text);
     if (known !== undefined) return this.#touch(known);
@@ -83,6 +89,7 @@ export class ScriptCache {
       this.forget(oldest);
     }
     this.#byText.set(text, script);
+    this.#bySentSha.set(script.sentSha, script);
     return this.#touch(script);
   }
 
@@ -90,6 +97,7 @@ export class ScriptCache {
     if (this.#byText.get(script.text) !== script) return;
     this.#byText.delete(script.text);
     this.#bySha.delete(script.sha);
+    this.#bySentSha.delete(script.sentSha);
     this.#size -= script.size;
   }
 
@@ -116,6 +124,16 @@ export class ScriptCache {
       const victim = await call("HRANDFIELD", SCRIPTS_KEY);
       if (victim.isError || (await call("HDEL", SCRIPTS_KEY, victim.text)).isError) return;
     }
+  }
+
+  /** FLUSHALL takes the stored texts with everything else, and a standalone would keep them. */
+  async keepingStored<Result>(flushAll: () => Promise<Result>): Promise<Result> {
+    const { backend } = this.#proxy;
+    const stored = await backend.call(this.#slot, ["HGETALL", SCRIPTS_KEY], { flags: REPEATABLE });
+    const fields = stored.elements().map((field) => field.payload);
+    const result = await flushAll();
+    if (fields.length > 0) await backend.call(this.#slot, ["HSET", SCRIPTS_KEY, ...fields], { flags: REPEATABLE });
+    return result;
   }
 
   async flush(): Promise<void> {

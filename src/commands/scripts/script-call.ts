@@ -28,6 +28,8 @@ class ScriptCall extends Call implements RunningScript {
 
   writeTo(outbox: Outbox): void {
     const { script, invocation } = this.#run;
+    // A replica that failed it may have lost the script.
+    if (this.#outbox !== null && (this.flags & ANY_COPY) !== 0) script?.loadedOn.delete(this.#outbox);
     // EVAL has no error by which it could say that the script was flushed meanwhile.
     const loaded = invocation.command.name.startsWith("evalsha") && script?.loadedOn.has(outbox) === true;
     const bytes = encodeCommand(this.#run.arguments(loaded));

@@ -134,8 +134,10 @@ function pipelined(exec: Invocation): Plan | null {
   if (!flightOf(session).empty || preparationFor(queued.map(({ invocation }) => invocation)) !== null) return null;
   const steps = stepsOf(queued);
   const [slot = 0, another] = slotsOf(steps);
-  // SCRIPT LOAD has its effect after the block.
-  const simple = steps.every(({ kind, invocation }) => kind === "planned" && invocation.command.name !== "script|load");
+  // SCRIPT LOAD and FLUSH have effects after the block.
+  const simple = steps.every(
+    ({ kind, invocation }) => kind === "planned" && !invocation.command.name.startsWith("script|"),
+  );
   if (!simple || another !== undefined || !session.admits(slot, MULTI_KEY | GUARDED)) return null;
   exec.written = writtenBy(queued);
   return {
