@@ -12,7 +12,7 @@ const sscan = (key) => (cursor) => ["SSCAN", key, cursor, "COUNT", 50];
 const atStep = (wanted, act) => (step) => (step === wanted ? act() : undefined);
 const MEMBERS = Array.from({ length: 1000 }, (_, i) => `member:${i}`).sort();
 
-describe.each(backends.filter(({ cluster }) => cluster))("$name", ({ server }) => {
+describe.each(backends.filter(({ cluster }) => cluster))("$name", ({ server, name, version }) => {
   let cluster, proxies, c, other, keys;
   beforeAll(async () => {
     cluster = await startCluster({ server, replicas: 1 });
@@ -52,6 +52,31 @@ describe.each(backends.filter(({ cluster }) => cluster))("$name", ({ server }) =
     expect(found).toEqual(keys);
     await cluster.moveSlotOf("a", 2);
   });
+
+  const valkey = name.startsWith("Valkey");
+  test.if(Bun.semver.order(version, valkey ? "9.0.0" : "8.4.0") >= 0)(
+    "no key is missed when a slot migrates atomically",
+    async () => {
+      const slot = slotOf("a");
+      const migrate = async (from, to) => {
+        const [source, target] = [cluster.primaries[from], cluster.primaries[to]];
+        if (valkey) await source.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", slot, slot, "NODE", await target.id());
+        else await target.call("CLUSTER", "MIGRATION", "IMPORT", slot, slot);
+        await until(async () => (await cluster.ownerOf(slot)) === to);
+      };
+      expect(
+        (
+          await scanAll(
+            c,
+            scanBy(50),
+            atStep(6, () => migrate(2, 0)),
+          )
+        ).found,
+      ).toEqual(keys);
+      await cluster.settle();
+      await cluster.moveSlot(slot, 2);
+    },
+  );
 
   test("a scan ends, and misses nothing, although a slot moves at every step", async () => {
     const { found } = await scanAll(c, scanBy(100), (step) => cluster.moveSlotOf(keys[step * 7]));

@@ -4,7 +4,7 @@ import { MEASURES } from "../src/metrics/counters.ts";
 import { chunk, parseInfo } from "./support/connection.ts";
 import { backends, startPair } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
-import { startCluster } from "./support/servers.ts";
+import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
 const objectOf = (flat) => Object.fromEntries(chunk(flat, 2));
@@ -128,14 +128,15 @@ describe.each(backends)("$name", (backend) => {
   test("SLOWLOG shows clients' commands under their own key names, and nothing else", async () => {
     using db5 = await pair.proxy.connect({ db: 5 });
     await c.pipeline(["CONFIG SET slowlog-log-slower-than 0", "SLOWLOG RESET"]);
-    await db5.pipeline(["SET a 1", "SET b 2", "SET c 3", "INFO server"]);
+    await db5.pipeline(["SET a 1", "SET b 2", "SET c 3", "INFO", ["EVAL", "return 1", 1, "a", "x"]]);
     await Promise.all(pair.backend.primaries.map((node) => node.call("HELLO", 2, "AUTH", "default", "secret")));
     await c.call("CONFIG", "SET", "slowlog-log-slower-than", 10_000_000);
 
+    const script = backend.cluster ? "EVAL (script) 1 a x" : "EVAL return 1 1 a x";
     const entries = await c.call("SLOWLOG", "GET", -1);
-    expect(entries.map((entry) => entry[3].join(" ")).sort()).toEqual(["SET a 1", "SET b 2", "SET c 3"]);
-    expect(new Set(entries.map(([id]) => id)).size).toBe(3);
-    expect(await c.pipeline(["SLOWLOG LEN", "SLOWLOG GET 2"])).toEqual([3, entries.slice(0, 2)]);
+    expect(entries.map((entry) => entry[3].join(" ")).sort()).toEqual([script, "SET a 1", "SET b 2", "SET c 3"]);
+    expect(new Set(entries.map(([id]) => id)).size).toBe(4);
+    expect(await c.pipeline(["SLOWLOG LEN", "SLOWLOG GET 2"])).toEqual([4, entries.slice(0, 2)]);
   });
 
   test("SAVE returns once every primary has saved", async () => {
@@ -186,6 +187,17 @@ test("INFO's sums, extremes and ratios are each merged in their own way", () => 
   ];
   const [one, other, merged] = [1, 2, 3].map((column) => shard(rows.map((row) => `${row[0]}:${row[column]}`)));
   expect(mergeSections([one, other])).toEqual(merged);
+});
+
+test("WAIT is answered by a replica that connects later", async () => {
+  await using server = await startStandalone();
+  await using proxy = await startProxy(server);
+  using c = await proxy.connect();
+  const replies = c.pipeline(["SET a 1", "WAIT 1 0"]);
+  await until(async () => Number(await proxy.metric("blocked_clients")) === 1);
+  const replica = await server.addReplica();
+  expect(await replies).toEqual(["OK", 1]);
+  expect(await replica.call("GET", "a")).toBe("1");
 });
 
 describe("a cluster with replicas and a password", () => {
@@ -277,6 +289,17 @@ describe("a cluster with replicas and a password", () => {
     expect(await c.call("CLIENT", "KILL", "USER", "default")).toBe(22);
     await Promise.all(clients.map((client) => client.closed));
     expect(await c.call("CLIENT", "LIST")).toMatch(/^id=.* cmd=client\|list .*\n$/);
+  });
+
+  test("a crowd's INFO counts each of its clients", async () => {
+    const counted = await Promise.all(
+      Array.from({ length: 20 }, async () => {
+        using client = await proxy.connect();
+        const id = await client.call("CLIENT", "ID");
+        return Number((await client.info()).connections_total) >= id;
+      }),
+    );
+    expect(counted).toEqual(Array(20).fill(true));
   });
 
   test("CLIENT REPLY silences commands that still run", async () => {

@@ -9,7 +9,7 @@ import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancelMovesInto } from "../moves/reserved-keys.ts";
 import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
-import { readEra } from "./era.ts";
+import { type Era, readEra } from "./era.ts";
 import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
@@ -31,13 +31,13 @@ for key, payload in pairs(kept) do redis.call('RESTORE', key, 0, payload) end
 return 1`;
 
 /** Returns false unless every shard did it. */
-async function flushShards({ proxy: { backend }, names }: Invocation, args: Argument[]): Promise<boolean> {
+async function flushShards({ proxy: { backend }, names }: Invocation, args: Argument[], before: Era): Promise<boolean> {
   const flush = async (): Promise<boolean> => {
     const replies = await askEveryShard(backend, args, { database: names.backendDatabase });
     return replies.every((reply) => reply.text !== "0");
   };
   if (!(await flush())) return false;
-  if ((await readEra(backend)).settled) return true;
+  if (before.settled && (await readEra(backend)).identity === before.identity) return true;
   // A key may have moved from a shard that was not flushed yet to one that was.
   return flush();
 }
@@ -56,15 +56,15 @@ function unlinkEach(invocation: Invocation): Promise<void> {
   });
 }
 
-async function flushing(invocation: Invocation, flush: () => Promise<unknown>): Promise<Reply> {
+async function flushing(invocation: Invocation, flush: (era: Era) => Promise<unknown>): Promise<Reply> {
   const { args, proxy, command } = invocation;
   if (args.length > 2 || (args.length === 2 && !isWord(args[1], "sync") && !isWord(args[1], "async")))
     return SYNTAX_ERROR;
   // With a shard down, nothing is flushed.
-  await readEra(proxy.backend);
+  const era = await readEra(proxy.backend);
   invocation.written = "everything";
   try {
-    await flush();
+    await flush(era);
   } catch (thrown) {
     if (!(thrown instanceof ErrorReply) || !isNotRun(thrown.reply)) throw thrown;
     const cause = thrown.message.slice("ERR ".length, thrown.message.lastIndexOf(";"));
@@ -82,17 +82,17 @@ export function swapdb(): Reply {
 export function flushall(invocation: Invocation): Promise<Reply> {
   const { conflict } = invocation.proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
-  return flushing(invocation, () => flushShards(invocation, invocation.args));
+  return flushing(invocation, (era) => flushShards(invocation, invocation.args, era));
 }
 
 export function flushdb(invocation: Invocation): Promise<Reply> {
   const { args, proxy, database } = invocation;
   requireWholeDatabase(invocation);
-  return flushing(invocation, async () => {
+  return flushing(invocation, async (era) => {
     await cancelMovesInto(proxy, database);
-    if (proxy.mapping.layout.native) return flushShards(invocation, args);
+    if (proxy.mapping.layout.native) return flushShards(invocation, args, era);
     const mayBeAlone = database === 0 && proxy.record.state.databasesInUse.length === 0;
-    if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)]))) return;
+    if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)], era))) return;
     return unlinkEach(invocation);
   });
 }

@@ -14,7 +14,7 @@ import type { Selection } from "./selection.ts";
 const CROWDED = 50_000;
 const SLOTS_PER_STEP = 1024;
 
-// The marker in their comments tells SLOWLOG and MONITOR that these are no client's scripts.
+// The marker in their comments tells MONITOR that these are no client's scripts.
 const FIND_END = `#!lua flags=no-writes
 -- ${MARKER}scan
 local wanted = tonumber(ARGV[3])

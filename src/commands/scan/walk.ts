@@ -1,5 +1,6 @@
 import type { Backend } from "../../backend/backend.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
+import { allEnded } from "../server/every-shard.ts";
 import { readEra } from "./era.ts";
 import { pagesOf, STEP } from "./node-scan.ts";
 import type { Selection } from "./selection.ts";
@@ -29,7 +30,7 @@ async function walkCrowdedSlot(backend: Backend, selection: Selection, slot: num
 export async function walk(backend: Backend, selection: Selection, visitor: Visitor): Promise<void> {
   let era = await readEra(backend);
   while (era.settled) {
-    await Promise.all(
+    await allEnded(
       era.witnesses.map(async ({ shard }) => {
         for await (const names of pagesOf(backend, shard, selection)) await visitor.visit(names);
       }),

@@ -28,6 +28,12 @@ async function list(invocation: Invocation): Promise<Reply> {
   return verbatim(invocation.protocol, rows.map(([, line]) => line).join(""));
 }
 
+async function describeSelf({ session, protocol }: Invocation): Promise<Reply> {
+  // Until its dispatch returns, this command counts both as unread input and as in flight.
+  await Promise.resolve();
+  return verbatim(protocol, lineOf(session));
+}
+
 async function kill({ args, session }: Invocation): Promise<Reply> {
   const byAddress = args.length === 3;
   const conditions = byAddress ? [among("addr", [args[2]])] : parseFilters(session, args.slice(2), true);
@@ -70,7 +76,7 @@ export const clientCommands: Family = {
       return OK;
     }),
     "client|setinfo": local(setInfo),
-    "client|info": alone(({ session, protocol }) => verbatim(protocol, lineOf(session))),
+    "client|info": alone(describeSelf),
     "client|list": alone(list, { note: "the proxy's clients, on all its workers" }),
     "client|kill": alone(kill, { access: Access.admin, note: "the proxy's clients, on all its workers" }),
     "client|reply": alone(reply),

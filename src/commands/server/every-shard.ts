@@ -24,8 +24,14 @@ export async function askShard(backend: Backend, shard: Shard, args: Argument[],
   return orThrow(await backend.callShard(shard, args, options));
 }
 
+/** Unlike Promise.all it fails only once all have ended, so nothing of a failed command runs after its error. */
+export async function allEnded<Result>(tasks: Promise<Result>[]): Promise<Result[]> {
+  await Promise.allSettled(tasks);
+  return Promise.all(tasks);
+}
+
 export function askEveryShard(backend: Backend, args: Argument[], options = READ): Promise<Reply[]> {
-  return Promise.all(shardsWithData(backend).map((shard) => askShard(backend, shard, args, options)));
+  return allEnded(shardsWithData(backend).map((shard) => askShard(backend, shard, args, options)));
 }
 
 export function reachableReplicas(backend: Backend): Node[] {

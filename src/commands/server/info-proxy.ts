@@ -1,6 +1,6 @@
 // The sections of INFO that the proxy can give with no shard's help.
 import { addressOf, FULL_WEIGHT, type NodeView } from "../../backend/topology.ts";
-import { Count, ShardCount, shardCell } from "../../metrics/counters.ts";
+import { Count, LATENCY_AT, LATENCY_BUCKETS, ShardCount, shardCell } from "../../metrics/counters.ts";
 import { isAtLeast, type ProxyContext } from "../proxy-context.ts";
 import { renderParts, type Section } from "./info-merge.ts";
 
@@ -27,6 +27,8 @@ export function proxySection({ counters, backend, settings, startedAt, facts }: 
     commands_total: counters.totalCommands(),
   };
   for (const [name, cell] of Object.entries(Count)) fields[name] = counters.total(cell);
+  // Item i counts the answers that took less than 2^i microseconds, and are in no earlier item.
+  fields.latency_buckets = Array.from({ length: LATENCY_BUCKETS }, (_, at) => counters.total(LATENCY_AT + at)).join();
   let nodes = 0;
   const addNode = (shard: number, view: NodeView, health: Record<string, string | number>): void => {
     fields[`node${nodes++}`] = renderParts({ shard, address: addressOf(view), ...health });

@@ -1,10 +1,13 @@
 // SLOWLOG, and Valkey's COMMANDLOG: the shards' entries as one list of what clients sent.
+import { FUNCTION_PREFIX } from "../../keyspace/script-wrapper.ts";
 import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { array, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, alone, anyNode, type Policies } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { STEP } from "../scan/node-scan.ts";
 import { readShard, shardsWithData, tellEveryNode } from "./every-shard.ts";
 
 const DEFAULT_COUNT = 10;
@@ -12,15 +15,38 @@ const DEFAULT_COUNT = 10;
 const HOUSEKEEPING =
   /^(acl|asking|auth|client|cluster|command|commandlog|config|hello|info|migrate|ping|psync|readonly|replconf|restore-asking|role|select|slowlog|sync)$/i;
 
+function isGuardKey(stored: string): boolean {
+  return isReserved(stored) && /}guard2?$/.test(stored);
+}
+
+function isOwnKey(stored: string): boolean {
+  return isReserved(stored) && !isGuardKey(stored);
+}
+
 interface Entry {
   id: number;
   time: number;
   reply: Reply;
 }
 
+/** A log cuts long arguments and long lists short, so a script's call cannot always be restored in full. */
+function unwrapScript([command, script, count, ...rest]: string[]): string[] | null {
+  const guards = rest.filter(isGuardKey).length;
+  const trailer = /^\S+ \d+ \d (\d+)$/.exec(rest.at(-1) ?? "");
+  const cutShort = rest.at(-1)?.endsWith(" more arguments)") && !rest.some(isOwnKey);
+  if (trailer === null && !cutShort) return null;
+  const end = trailer === null ? undefined : -Number(trailer[1]) - (rest.at(-2) === "" ? 3 : 2);
+  const name = /^EVAL(_RO)?$/.test(command) ? "(script)" : script.replace(FUNCTION_PREFIX, "");
+  return [command, name, String(Number(count) - guards), ...rest.slice(0, end).filter((key) => !isGuardKey(key))];
+}
+
 /** Null for the proxy's own traffic. */
-function clientArguments(args: string[]): string[] | null {
-  if (HOUSEKEEPING.test(args[0]) || args.some(isReserved)) return null;
+function clientArguments({ mapping }: ProxyContext, sent: string[]): string[] | null {
+  if (HOUSEKEEPING.test(sent[0])) return null;
+  if (mapping.transparent) return sent.map(withoutPrefixes);
+  const counts = sent[0] === "DBSIZE" || (sent[0] === "SCAN" && sent[5] === String(STEP));
+  const args = /^(EVAL|FCALL)/i.test(sent[0]) ? unwrapScript(sent) : sent;
+  if (counts || args === null || args.some(isReserved)) return null;
   const shown = args.map(withoutPrefixes);
   return shown.some((argument) => argument.includes(MARKER)) ? null : shown;
 }
@@ -34,7 +60,7 @@ async function entries(invocation: Invocation, kind: string[]): Promise<Entry[]>
   const all = logs.flatMap((log, place) =>
     log.elements().flatMap((entry) => {
       const [ownId, time, cost, stored, ...client] = entry.elements();
-      const args = clientArguments(stored.value() as string[]);
+      const args = clientArguments(invocation.proxy, stored.value() as string[]);
       const id = ownId.integer * shards.length + place;
       return args === null ? [] : [{ id, time: time.integer, reply: array([id, time, cost, array(args), ...client]) }];
     }),

@@ -1,6 +1,6 @@
 // WAIT. A node's own counts only the writes of the connection that asks, and would block a link that others share.
 // So the proxy notes how far each primary has come, and asks its replicas until enough of them are as far.
-import type { Backend } from "../../backend/backend.ts";
+import type { Node } from "../../backend/node.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -51,36 +51,54 @@ function field(info: Reply, name: string): string | undefined {
   return new RegExp(`^${name}:(\\w+)`, "m").exec(info.text)?.[1];
 }
 
+interface Position {
+  history: string | undefined;
+  offset: number;
+}
+
+async function positionOf(proxy: ProxyContext, shard: Shard): Promise<Position> {
+  const info = await askShard(proxy.backend, shard, ["INFO", "server", "replication"]);
+  failoversOf(proxy).note(shard, runIdIn(info.text));
+  return { history: field(info, "master_replid"), offset: Number(field(info, "master_repl_offset")) };
+}
+
 /** The replicas of one shard that hold all that its primary had when WAIT began. */
 class Progress {
+  readonly #proxy: ProxyContext;
+  readonly #shard: Shard;
   readonly #arrived = new Set<string>();
   readonly #asked = new Set<string>();
+  #goal: Position;
 
-  constructor(
-    readonly shard: Shard,
-    readonly primary: Reply,
-  ) {}
+  constructor(proxy: ProxyContext, shard: Shard, goal: Position) {
+    this.#proxy = proxy;
+    this.#shard = shard;
+    this.#goal = goal;
+  }
 
   get count(): number {
     return this.#arrived.size;
   }
 
   /** A replica that has not answered the last question is not asked again. */
-  async poll(backend: Backend): Promise<void> {
-    const behind = this.shard.replicas.filter(({ view }) => !this.#arrived.has(view.id) && !this.#asked.has(view.id));
-    await Promise.all(
-      behind.map(async (replica) => {
-        const { id } = replica.view;
-        this.#asked.add(id);
-        const info = await backend.callNode(replica, ["INFO", "replication"], READ);
-        this.#asked.delete(id);
-        const follows =
-          field(info, "master_link_status") === "up" &&
-          field(info, "master_replid") === field(this.primary, "master_replid");
-        if (follows && Number(field(info, "slave_repl_offset")) >= Number(field(this.primary, "master_repl_offset")))
-          this.#arrived.add(id);
-      }),
-    );
+  async poll(): Promise<void> {
+    const behind = this.#shard.replicas.filter(({ view }) => !this.#arrived.has(view.id) && !this.#asked.has(view.id));
+    await Promise.all(behind.map((replica) => this.#ask(replica)));
+  }
+
+  async #ask(replica: Node): Promise<void> {
+    const { id } = replica.view;
+    this.#asked.add(id);
+    const info = await this.#proxy.backend.callNode(replica, ["INFO", "replication"], READ);
+    if (field(info, "master_link_status") === "up") {
+      const history = field(info, "master_replid");
+      // A primary begins a new history when its first replica connects.
+      if (history !== this.#goal.history)
+        this.#goal = await positionOf(this.#proxy, this.#shard).catch(() => this.#goal);
+      if (history === this.#goal.history && Number(field(info, "slave_repl_offset")) >= this.#goal.offset)
+        this.#arrived.add(id);
+    }
+    this.#asked.delete(id);
   }
 }
 
@@ -94,12 +112,8 @@ export async function wait({ args, proxy, session }: Invocation): Promise<Reply>
   const deadline = timeout === 0 ? Number.POSITIVE_INFINITY : performance.now() + timeout;
   const holders = shardsWithData(backend).filter(({ view }) => view.slots.length + view.migrating.length > 0);
   const shards = await Promise.all(
-    holders.map(
-      async (shard) => new Progress(shard, await askShard(backend, shard, ["INFO", "server", "replication"])),
-    ),
+    holders.map(async (shard) => new Progress(proxy, shard, await positionOf(proxy, shard))),
   );
-  const failovers = failoversOf(proxy);
-  for (const { shard, primary } of shards) failovers.note(shard, runIdIn(primary.text));
 
   let ended: "timeout" | "error" | undefined;
   session.setBlocker({
@@ -108,15 +122,15 @@ export async function wait({ args, proxy, session }: Invocation): Promise<Reply>
     },
   });
   try {
-    for (let pause = 1; !failovers.isNewsTo(session); pause = Math.min(2 * pause, SLOWEST_POLL_MS)) {
-      await Promise.race([Promise.all(shards.map((shard) => shard.poll(backend))), Bun.sleep(LEAST_PATIENCE_MS)]);
+    for (let pause = 1; ; pause = Math.min(2 * pause, SLOWEST_POLL_MS)) {
+      await Promise.race([Promise.all(shards.map((shard) => shard.poll())), Bun.sleep(LEAST_PATIENCE_MS)]);
+      if (failoversOf(proxy).isNewsTo(session)) return FAILED_OVER;
       const count = Math.min(...shards.map((shard) => shard.count));
       const left = deadline - performance.now();
       if (ended === "error") return UNBLOCKED;
       if (count >= wanted || left <= 0 || ended === "timeout" || session.closed) return integer(count);
       await Bun.sleep(Math.min(pause, left));
     }
-    return FAILED_OVER;
   } finally {
     session.setBlocker(null);
   }
