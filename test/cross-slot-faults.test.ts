@@ -1,4 +1,5 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
+import { Sandbox } from "../src/cli/local/sandbox.ts";
 import { isEscrow } from "../src/keyspace/escrow-names.ts";
 import { databasePrefix } from "../src/keyspace/stored-names.ts";
 import { backends, FULL } from "./support/differential.ts";
@@ -131,11 +132,13 @@ describe("a move that is interrupted", () => {
       await write("SET", `{b}${n}`, "old");
       const fingerprint = Bun.SHA1.hash(Buffer.from(await write("DUMP", `{b}${n}`), "latin1"), "hex");
       await entry(`key${n}`, `{"kind":"key",${ends(`{a}${n}`, `{b}${n}`)},"replaces":"${fingerprint}"}`);
-      await write("SET", `__slotless:x{a}escrow:key${n}`, "moved", "PXAT", FAR);
+      await write("SET", `__slotless:x{a}escrow:key${n}`, "moved");
     }
     await write("MSET", "{b}4", "newer", "{b}5", "newer");
     await write("SET", "{a}5", "newer");
     for (const key of ["a", "b", "__slotless:x{1bz}moves"]) await cluster.moveSlotOf(key);
+    // Only now, since MIGRATE can shift an expiry time by a millisecond.
+    await write("PEXPIREAT", "__slotless:x{a}escrow:key3", FAR);
 
     await using proxy = await startProxy(cluster);
     await until(async () => (await escrows(cluster)).length === 0, IN_TIME);
@@ -252,6 +255,31 @@ describe("on one cluster", () => {
     expect(reads).toEqual([["2"], ["1", "3", "2"], 2, ["1", "2"]]);
     for (const reply of writes) expect(reply.message).toBe("OOM command not allowed when used memory > 'maxmemory'.");
     expect(await client.pipeline(["SMEMBERS a", "SMEMBERS b", "LLEN c"])).toEqual([["1", "2"], ["2", "3"], 1]);
+  });
+
+  test("MSETNX is refused, and sets nothing", async () => {
+    await expect(proxy.call("MSETNX", "job:a", 1, "job:b", 2)).rejects.toThrow(
+      /^CROSSSLOT .*'job:a' and 'job:b'.*--pin job:/,
+    );
+    expect(await proxy.call("DBSIZE")).toBe(0);
+  });
+
+  test("a read-only account can run the reads and nothing else", async () => {
+    await using box = new Sandbox();
+    const config = `${box.folder}/slotless.toml`;
+    await Bun.write(config, '[accounts.viewer]\npassword = "secret"\nrole = "read-only"\n');
+    await using guarded = await startProxy(
+      relays[0],
+      { config },
+      { login: { username: "viewer", password: "secret" } },
+    );
+    await proxy.call("SADD", "a", 1, 2);
+    using viewer = await guarded.connect();
+    const reads = await viewer.pipeline(["SUNION a b", "ZUNION 2 a b", "PFCOUNT b c", "SORT_RO a BY w* DESC"]);
+    expect(reads).toEqual([["1", "2"], ["1", "2"], 0, ["2", "1"]]);
+    for (const reply of await viewer.pipeline(["SUNIONSTORE b a", "SMOVE a b 1", "COPY a b", "MOVE a 1"])) {
+      expect(reply.message).toStartWith("NOPERM");
+    }
   });
 
   test("a payload that the other shard rejects harms neither key", async () => {

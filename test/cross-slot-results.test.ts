@@ -20,7 +20,7 @@ const CASES = {
     ZUNIONSTORE d 3 a b c WEIGHTS 0.1 3 -0; ZRANGE d 0 -1 WITHSCORES; ZINTERSTORE d 2 a b WITHSCORES
     ZDIFFSTORE a 2 a b; ZRANGE a 0 -1 WITHSCORES; ZRANGESTORE d b (0.2 +inf BYSCORE; ZRANGE d 0 -1 WITHSCORES
     ZRANGESTORE d text 0 -1; ZRANGESTORE d b x y; ZRANGESTORE d none 0 -1; EXISTS d`,
-  "strings and counters": `SET a ohmytext; SET b mynewtext; LPUSH list x; SET n 12345
+  "strings and counters": `SET a ohmytext; SET b mynewtext; LPUSH list x; SET n 12345; MSETNX a 1 b
     LCS a b; LCS a b LEN; LCS a b IDX; LCS a b IDX MINMATCHLEN 4 WITHMATCHLEN; LCS a none IDX; LCS a list; LCS a b LEN IDX
     BITOP XOR c a b n none; GET c; BITOP NOT c a; GET c; BITOP NOT c a b; BITOP NAND c a; BITOP OR c a list
     BITOP AND c none; EXISTS c; PFADD h1 a b c; PFADD h2 c d; PFADD h3 z; PEXPIREAT h3 ${FAR}

@@ -1,5 +1,7 @@
 import { aggregate, array, encoded } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { wrongArity } from "../catalog.ts";
+import { refuseCrossSlot } from "../cross-slot-refusal.ts";
 import { acrossSlots } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
@@ -41,6 +43,12 @@ function stores(place = 0): Policy {
   });
 }
 
+const msetnx = acrossSlots(
+  ({ args, command, proxy, database, keys }) =>
+    args.length % 2 === 0 ? wrongArity(command) : refuseCrossSlot(proxy, "MSETNX must be atomic", database, keys),
+  { class: "refused" },
+);
+
 export const algebraCommands: Family = {
   policies: {
     sdiff: acrossSlots(combineSets, READS),
@@ -65,6 +73,7 @@ export const algebraCommands: Family = {
     geosearchstore: stores(),
     georadius: stores(-1),
     georadiusbymember: stores(-1),
+    msetnx,
     sort,
     sort_ro: sort,
   },
