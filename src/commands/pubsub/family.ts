@@ -1,3 +1,67 @@
-import type { Family } from "../policy.ts";
+import { NO_REPLY, sequence } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, alone, type Family, type Policy } from "../policy.ts";
+import { countPatterns, countSubscribers, listChannels } from "./introspection.ts";
+import { publishing } from "./publish.ts";
+import type { Kind } from "./source.ts";
+import { Subscriber } from "./subscriber.ts";
+import { tallyOf } from "./tally.ts";
 
-export const pubsubCommands: Family = { policies: {} };
+type Change = (invocation: Invocation, confirm: (confirmations: Reply[]) => void) => Promise<void>;
+
+/** Confirmations are pushed, since CLIENT REPLY does not silence them. Inside MULTI they are part of EXEC's reply. */
+function confirmedBy(write: "push" | "pushInOrder", change: Change): Policy {
+  return {
+    class: "exact",
+    access: Access.read,
+    run: async (invocation) => {
+      await change(invocation, (confirmations) => invocation.session.connection[write](sequence(confirmations)));
+      return NO_REPLY;
+    },
+    planInTransaction: (invocation) => ({
+      parts: [],
+      merge: async () => {
+        let reply = NO_REPLY;
+        if (invocation.session.closed) return reply;
+        await change(invocation, (confirmations) => {
+          reply = sequence(confirmations);
+        });
+        return reply;
+      },
+    }),
+  };
+}
+
+/** Its confirmations go ahead of the messages that have queued up behind the command. */
+function subscribing(kind: Kind): Policy {
+  return confirmedBy("push", ({ session, args }, confirm) =>
+    session.feature(Subscriber).subscribe(kind, args.slice(1), confirm),
+  );
+}
+
+/** Its confirmations follow the last messages. */
+function unsubscribing(kind: Kind): Policy {
+  return confirmedBy("pushInOrder", async ({ session, args }, confirm) =>
+    confirm(await session.feature(Subscriber).unsubscribe(kind, args.slice(1))),
+  );
+}
+
+export const pubsubCommands: Family = {
+  policies: {
+    subscribe: subscribing("channel"),
+    psubscribe: subscribing("pattern"),
+    ssubscribe: subscribing("sharded"),
+    unsubscribe: unsubscribing("channel"),
+    punsubscribe: unsubscribing("pattern"),
+    sunsubscribe: unsubscribing("sharded"),
+    publish: publishing("channel", "messages keep their order within a channel, not between channels"),
+    spublish: publishing("sharded", "messages keep their order within a channel, not between channels"),
+    "pubsub|channels": alone((invocation) => listChannels("channel", invocation)),
+    "pubsub|shardchannels": alone((invocation) => listChannels("sharded", invocation)),
+    "pubsub|numsub": alone((invocation) => countSubscribers("channel", invocation)),
+    "pubsub|shardnumsub": alone((invocation) => countSubscribers("sharded", invocation)),
+    "pubsub|numpat": alone(countPatterns),
+  },
+  start: (proxy) => tallyOf(proxy).start(),
+};

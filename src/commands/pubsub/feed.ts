@@ -1,0 +1,189 @@
+import { notRun } from "../../backend/failures.ts";
+import type { Node } from "../../backend/node.ts";
+import type { PrivateLink } from "../../backend/private-link.ts";
+import { parseRedirect } from "../../backend/redirect.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { replyFor } from "../execute.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { idOf, type Kind, LETTER, type Message, type Source } from "./source.ts";
+import { tallyOf } from "./tally.ts";
+
+const MESSAGES: Record<string, Kind> = { message: "channel", pmessage: "pattern", smessage: "sharded" };
+const CONFIRMATIONS: Record<string, Kind> = { subscribe: "channel", psubscribe: "pattern", ssubscribe: "sharded" };
+
+export interface FeedOwner {
+  onMessage(feed: Feed, message: Message): void;
+  /** The node no longer has something that was asked of it. With `atOnce`, asking again now will tell where it went. */
+  onMissing(atOnce: boolean): void;
+  onEnded(feed: Feed): void;
+}
+
+/**
+ * One client's subscriptions on one node, on a link leased for as long as there are any.
+ * The link speaks RESP3 whatever the client does, so that a push is never taken for a reply.
+ */
+export class Feed {
+  ended = false;
+  /** Why the latest subscription did not take. */
+  failure: Reply;
+  readonly #proxy: ProxyContext;
+  readonly #owner: FeedOwner;
+  readonly #sources = new Map<string, Source>();
+  readonly #unconfirmed = new Set<string>();
+  /** A shard's index can change, and what was counted under one must be taken off the same. */
+  readonly #shardIndex: number;
+  #link: PrivateLink | null = null;
+  #unsent: string[][] = [];
+  /** For commands that no fence follows yet, and for the fences in flight, oldest first. */
+  #open: PromiseWithResolvers<void> | null = null;
+  readonly #fences: PromiseWithResolvers<void>[] = [];
+  #deadline: NodeJS.Timeout | undefined;
+
+  constructor(
+    proxy: ProxyContext,
+    readonly node: Node,
+    owner: FeedOwner,
+  ) {
+    this.#proxy = proxy;
+    this.#owner = owner;
+    this.#shardIndex = node.shard.index;
+    this.failure = notRun(`${node.label} dropped the subscription`);
+    proxy.leases.acquire(node, 3, 0).then(
+      (link) => this.#attach(link),
+      (thrown) => this.#fail(replyFor(thrown)),
+    );
+  }
+
+  get sources(): Iterable<Source> {
+    return this.#sources.values();
+  }
+
+  holds(id: string): boolean {
+    return this.#sources.has(id) && !this.#unconfirmed.has(id);
+  }
+
+  add(source: Source): void {
+    if (this.#sources.has(source.id)) return;
+    this.#sources.set(source.id, source);
+    this.#unconfirmed.add(source.id);
+    tallyOf(this.#proxy).count(this.#shardIndex, source, 1);
+    this.#send([`${LETTER[source.kind]}subscribe`, source.name]);
+  }
+
+  remove({ id, kind, name }: Source): boolean {
+    if (!this.#forget(id)) return false;
+    this.#send([`${LETTER[kind]}unsubscribe`, name]);
+    return true;
+  }
+
+  /** Resolves when the node has dealt with all that was asked so far, or never will. */
+  async settled(): Promise<void> {
+    await (this.#open ?? this.#fences.at(-1))?.promise;
+  }
+
+  close(): void {
+    this.#link?.close();
+    this.#end();
+  }
+
+  #forget(id: string): boolean {
+    const source = this.#sources.get(id);
+    if (source !== undefined) tallyOf(this.#proxy).count(this.#shardIndex, source, -1);
+    this.#unconfirmed.delete(id);
+    return this.#sources.delete(id);
+  }
+
+  #send(command: string[]): void {
+    if (this.#link === null) this.#unsent.push(command);
+    else this.#link.write(command);
+    if (this.#open !== null) return;
+    this.#open = Promise.withResolvers();
+    queueMicrotask(() => this.#fence());
+  }
+
+  /** A node answers HELLO even while it is busy or loading, and nothing else on this link with a map. */
+  #fence(): void {
+    if (this.#link === null || this.#open === null) return;
+    this.#fences.push(this.#open);
+    this.#open = null;
+    this.#link.write(["HELLO"]);
+    const timeout = this.#proxy.settings.backend_timeout;
+    this.#deadline ??= setTimeout(() => this.#lose(`no reply for ${timeout} ms`), timeout);
+  }
+
+  #attach(link: PrivateLink): void {
+    if (this.ended) return this.#proxy.leases.release(link);
+    if (link.closed) return this.#lose("cannot connect");
+    this.#link = link;
+    link.onPush = (reply) => this.#hear(reply);
+    link.onLost = (reason) => this.#lose(reason);
+    for (const command of this.#unsent) link.write(command);
+    this.#unsent = [];
+    this.#fence();
+  }
+
+  #hear(reply: Reply): void {
+    if (this.ended) return;
+    this.#deadline?.refresh();
+    if (reply.isError) return this.#onRefusal(reply);
+    if (reply.type === "%") return this.#onFence();
+    const members = reply.elements();
+    const word = members[0].text;
+    const name = members[1].text;
+    const kind = MESSAGES[word];
+    if (kind !== undefined) {
+      const channel = kind === "pattern" ? members[2].text : name;
+      this.#owner.onMessage(this, { kind, sourceId: idOf(kind, name), channel, payload: members[members.length - 1] });
+    } else if (word in CONFIRMATIONS) {
+      this.#unconfirmed.delete(idOf(CONFIRMATIONS[word], name));
+    } else if (word === "sunsubscribe" && this.holds(idOf("sharded", name))) {
+      // Nobody asked for this one: the channel's slot has left the node.
+      this.#forget(idOf("sharded", name));
+      this.#owner.onMissing(true);
+    }
+  }
+
+  #onRefusal(reply: Reply): void {
+    this.failure = reply.detach();
+    const redirect = parseRedirect(reply);
+    if (redirect !== null) this.#proxy.backend.router.follow(redirect, this.node);
+  }
+
+  #onFence(): void {
+    this.#fences.shift()?.resolve();
+    if (this.#fences.length > 0) return;
+    clearTimeout(this.#deadline);
+    this.#deadline = undefined;
+    if (this.#open !== null) return;
+    const refused = this.#unconfirmed.size > 0;
+    for (const id of this.#unconfirmed) this.#forget(id);
+    if (this.#sources.size === 0) {
+      this.#proxy.leases.release(this.#link as PrivateLink);
+      this.#end();
+    }
+    if (refused) this.#owner.onMissing(false);
+  }
+
+  #lose(reason: string): void {
+    this.#fail(notRun(`lost the link to ${this.node.label}: ${reason}`));
+  }
+
+  #fail(failure: Reply): void {
+    if (this.ended) return;
+    const wasWorking = this.#sources.size > this.#unconfirmed.size;
+    this.failure = failure;
+    this.close();
+    this.#owner.onMissing(wasWorking);
+  }
+
+  #end(): void {
+    if (this.ended) return;
+    this.ended = true;
+    this.#link = null;
+    clearTimeout(this.#deadline);
+    for (const id of this.#sources.keys()) this.#forget(id);
+    for (const fence of [...this.#fences.splice(0), this.#open]) fence?.resolve();
+    this.#open = null;
+    this.#owner.onEnded(this);
+  }
+}

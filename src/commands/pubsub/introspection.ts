@@ -1,0 +1,59 @@
+// PUBSUB. Nodes hold every proxy's subscriptions, so they are asked, and the taps are taken out of what they say.
+import type { Shard } from "../../backend/shard.ts";
+import { compileGlob } from "../../keyspace/glob.ts";
+import { array, integer, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { askEveryShard, askShard, pairsOf, READ } from "../server/every-shard.ts";
+import type { Kind } from "./source.ts";
+import { isInternalChannel, slotOf, TAP_LABEL } from "./taps.ts";
+
+const LIST_TAPS = ["PUBSUB", "CHANNELS", `${TAP_LABEL}*`];
+
+export async function listChannels(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
+  const replies = await askEveryShard(proxy.backend, args);
+  const names = new Set(replies.flatMap((reply) => reply.value() as string[]));
+  const hidesTaps = kind === "channel" && !proxy.mapping.transparent;
+  return array([...names].filter((name) => !(hidesTaps && isInternalChannel(name))));
+}
+
+export async function countSubscribers(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
+  const { backend, mapping } = proxy;
+  const channels = args.slice(2);
+  const slotFor = (channel: string): number => slotOf(mapping, kind, channel);
+  const counts = new Map<string, Reply>();
+  const groups = Map.groupBy(channels, (channel) => backend.ownerOf(slotFor(channel)));
+  await Promise.all(
+    groups.values().map(async (group) => {
+      const reply = orThrow(await backend.call(slotFor(group[0]), args.slice(0, 2).concat(group), READ));
+      for (const [channel, count] of pairsOf(reply)) counts.set(channel.text, count);
+    }),
+  );
+  return array(channels.flatMap((channel) => [channel, counts.get(channel) ?? 0]));
+}
+
+async function patternsOn({ backend, mapping }: ProxyContext, shard: Shard): Promise<number> {
+  const [patterns, taps] = await Promise.all([
+    askShard(backend, shard, ["PUBSUB", "NUMPAT"]),
+    mapping.transparent ? null : askShard(backend, shard, LIST_TAPS),
+  ]);
+  return Math.max(0, patterns.integer - (taps?.elements().length ?? 0));
+}
+
+/** Every primary has every pattern, except for a moment after it has come up. */
+export async function countPatterns({ proxy }: Invocation): Promise<Reply> {
+  const { shards } = proxy.backend;
+  const up = shards.filter(({ primary }) => primary.downSince === 0);
+  const counts = await Promise.all((up.length > 0 ? up : shards).map((shard) => patternsOn(proxy, shard)));
+  return integer(Math.max(...counts));
+}
+
+/** How many of the receivers that the slot's owner counts for a channel are taps. The message is out, so none fails. */
+export async function countTapsHearing({ backend }: ProxyContext, slot: number, channel: string): Promise<number> {
+  const labels = (await backend.call(slot, LIST_TAPS, READ)).elements().map((label) => label.text);
+  const hearing = labels.filter((label) => compileGlob(label.slice(TAP_LABEL.length))(channel));
+  if (hearing.length === 0) return 0;
+  const counts = await backend.call(slot, ["PUBSUB", "NUMSUB"].concat(hearing), READ);
+  return pairsOf(counts).reduce((sum, [, count]) => sum + count.integer, 0);
+}

@@ -1,0 +1,36 @@
+import type { Reply } from "../../resp/reply.ts";
+
+/** The three kinds of subscription, each with a namespace of its own. */
+export type Kind = "channel" | "pattern" | "sharded";
+
+/** What a kind puts before `subscribe`, `unsubscribe` and `message`. */
+export const LETTER: Record<Kind, string> = { channel: "", pattern: "p", sharded: "s" };
+
+/** In place of a slot: it is needed on every primary. */
+export const EVERYWHERE = -1;
+
+/** One subscription on the backend. A client's subscription draws on one or more of them. */
+export interface Source {
+  id: string;
+  kind: Kind;
+  name: string;
+  slot: number;
+  /** The proxy's own, which no count may show. */
+  internal: boolean;
+}
+
+export function idOf(kind: Kind, name: string): string {
+  return kind[0] + name;
+}
+
+export function sourceOf(kind: Kind, name: string, slot: number, internal = false): Source {
+  return { id: idOf(kind, name), kind, name, slot, internal };
+}
+
+/** A message as a node sent it. */
+export interface Message {
+  kind: Kind;
+  sourceId: string;
+  channel: string;
+  payload: Reply;
+}

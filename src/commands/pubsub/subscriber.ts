@@ -1,0 +1,155 @@
+import type { Node } from "../../backend/node.ts";
+import { Count, ShardCount, shardCell } from "../../metrics/counters.ts";
+import { array, ErrorReply, error, nil, push } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import type { Invocation } from "../invocation.ts";
+import { local, type Policy } from "../policy.ts";
+import type { Feature, Session } from "../session.ts";
+import { Feeds } from "./feeds.ts";
+import { inUserForm, isNotification } from "./notifications.ts";
+import { type Kind, LETTER, type Message } from "./source.ts";
+import { Subscription } from "./subscription.ts";
+
+const ALLOWED = /^([ps]?(un)?subscribe|ping|quit|reset)$/;
+
+const pong = local(({ args }) => array(["pong", args[1] ?? ""]));
+const notNow = local(({ command }) =>
+  error(
+    `ERR Can't execute '${command.name}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context`,
+  ),
+);
+
+/** A client's subscriptions. It has links of its own, so that each node counts it as one receiver. */
+export class Subscriber implements Feature {
+  readonly listens = true;
+  readonly #session: Session;
+  readonly #feeds: Feeds;
+  readonly #subscriptions: Record<Kind, Map<string, Subscription>> = {
+    channel: new Map(),
+    pattern: new Map(),
+    sharded: new Map(),
+  };
+  /** By a source's id, the subscriptions that draw on it. */
+  readonly #users = new Map<string, Set<Subscription>>();
+  /** Messages that came before their confirmation could go out. */
+  #early: Reply[] = [];
+  #earlyBytes = 0;
+
+  constructor(session: Session) {
+    this.#session = session;
+    this.#feeds = new Feeds(session.proxy, (node, message) => this.#deliver(node, message));
+    session.proxy.counters.add(Count.pubsub_clients);
+  }
+
+  release(): void {
+    this.#users.clear();
+    this.#feeds.close();
+    this.#session.proxy.counters.add(Count.pubsub_clients, -1);
+  }
+
+  policyFor({ command, protocol, args }: Invocation, policy: Policy): Policy {
+    if (protocol === 3) return policy;
+    if (command.name === "ping" && args.length <= 2) return pong;
+    return ALLOWED.test(command.name) ? policy : notNow;
+  }
+
+  describe(): { flags: string; fields: Record<string, number> } {
+    const { channel, pattern, sharded } = this.#subscriptions;
+    return { flags: "P", fields: { sub: channel.size, psub: pattern.size, ssub: sharded.size } };
+  }
+
+  /** All or nothing. `confirm` gets the confirmations, which must reach the client before anything pushed after it. */
+  async subscribe(kind: Kind, names: string[], confirm: (confirmations: Reply[]) => void): Promise<void> {
+    const added: Subscription[] = [];
+    const confirmations = names.map((name) => {
+      if (!this.#subscriptions[kind].has(name)) {
+        const subscription = new Subscription(this.#session.proxy.mapping, kind, name);
+        this.#subscriptions[kind].set(name, subscription);
+        added.push(subscription);
+      }
+      return this.#confirmation(kind, "subscribe", name);
+    });
+    const outcomes = await Promise.all(added.flatMap((subscription) => this.#draw(subscription)));
+    const failure = outcomes.find((outcome) => outcome.isError);
+    if (failure !== undefined) {
+      for (const { name } of added) this.#subscriptions[kind].delete(name);
+      await this.#stop(added);
+    }
+    const early = this.#early;
+    this.#early = [];
+    this.#earlyBytes = 0;
+    if (failure !== undefined) throw new ErrorReply(failure);
+    for (const subscription of added) subscription.confirmed = true;
+    confirm(confirmations);
+    for (const message of early) this.#session.connection.pushInOrder(message);
+  }
+
+  /** Without names it ends all of the kind. No message of theirs follows once it has resolved. */
+  async unsubscribe(kind: Kind, names: string[]): Promise<Reply[]> {
+    const subscriptions = this.#subscriptions[kind];
+    const removed: Subscription[] = [];
+    const confirmations = (names.length > 0 ? names : [...subscriptions.keys()]).map((name) => {
+      const subscription = subscriptions.get(name);
+      if (subscription !== undefined) removed.push(subscription);
+      subscriptions.delete(name);
+      return this.#confirmation(kind, "unsubscribe", name);
+    });
+    await this.#stop(removed);
+    return confirmations.length > 0 ? confirmations : [this.#confirmation(kind, "unsubscribe", null)];
+  }
+
+  #confirmation(kind: Kind, verb: string, name: string | null): Reply {
+    const { protocol } = this.#session;
+    const { channel, pattern, sharded } = this.#subscriptions;
+    const count = kind === "sharded" ? sharded.size : channel.size + pattern.size;
+    return push(protocol, [LETTER[kind] + verb, name ?? nil(protocol), count]);
+  }
+
+  #draw(subscription: Subscription): Promise<Reply>[] {
+    return subscription.sources.flatMap((source) => {
+      const users = this.#users.getOrInsertComputed(source.id, () => new Set()).add(subscription);
+      return users.size === 1 ? [this.#feeds.add(source)] : [];
+    });
+  }
+
+  /** What was published before a node let go of a source is still delivered, as a standalone would have. */
+  async #stop(subscriptions: Subscription[]): Promise<void> {
+    const remaining = new Map<string, number>();
+    const removals: Promise<void>[] = [];
+    for (const source of subscriptions.flatMap(({ sources }) => sources)) {
+      const count = (remaining.get(source.id) ?? this.#users.get(source.id)?.size ?? 0) - 1;
+      remaining.set(source.id, count);
+      if (count === 0) removals.push(this.#feeds.remove(source));
+    }
+    await Promise.all(removals);
+    for (const subscription of subscriptions) {
+      for (const { id } of subscription.sources) {
+        const users = this.#users.get(id);
+        if (users?.delete(subscription) && users.size === 0) this.#users.delete(id);
+      }
+    }
+    if (this.#users.size === 0) this.#session.drop(this);
+  }
+
+  #deliver(node: Node, heard: Message): void {
+    const { protocol, proxy, connection } = this.#session;
+    const message = inUserForm(proxy.mapping, heard);
+    if (message === null) return;
+    const { channel, payload } = message;
+    const notification = isNotification(proxy.mapping, heard);
+    for (const subscription of this.#users.get(heard.sourceId) ?? []) {
+      const { kind, name, sources } = subscription;
+      if (notification ? !subscription.takesNotification(heard, channel) : sources[0].id !== heard.sourceId) continue;
+      const word = `${LETTER[kind]}message`;
+      const frame = push(protocol, kind === "pattern" ? [word, name, channel, payload] : [word, channel, payload]);
+      proxy.counters.add(shardCell(node.shard.index, ShardCount.pubsub_messages_total));
+      if (subscription.confirmed) {
+        connection.pushInOrder(frame);
+      } else {
+        this.#early.push(frame.detach());
+        this.#earlyBytes += frame.size;
+        if (this.#earlyBytes > proxy.settings.max_subscriber_output) connection.close();
+      }
+    }
+  }
+}
