@@ -53,9 +53,7 @@ function buildProgram(): Command {
   function settings(): Settings {
     const loaded = loadSettings(flags());
     log.level = loaded.log_level;
-    const ignored = serviceLinkVariables(process.env);
-    if (ignored.length > 0)
-      log.info({ ignored }, "these variables describe a Kubernetes service, and are not parameters");
+    noteIgnoredVariables();
     return loaded;
   }
 
@@ -123,10 +121,17 @@ function buildProgram(): Command {
         );
       }
       const { serve } = await import("./serve.ts");
-      const { stopped } = await serve(settings);
-      await stopped;
+      noteIgnoredVariables();
+      const proxy = await serve(() => loadSettings(flags()));
+      await proxy?.stopped;
       process.exit(0);
     });
+}
+
+function noteIgnoredVariables(): void {
+  const ignored = serviceLinkVariables(process.env);
+  if (ignored.length > 0)
+    log.info({ ignored }, "these variables describe a Kubernetes service, and are not parameters");
 }
 
 function optionFor(parameter: Parameter, name: string): Option {

@@ -1,42 +1,22 @@
 // The main thread of a running proxy: it learns the backend, starts the workers and keeps them informed.
-import { readFileSync } from "node:fs";
 import { Control } from "../backend/control/control.ts";
 import { addressOf } from "../backend/topology.ts";
 import { serveRanking } from "../cache/hot-ranking.ts";
 import { allocateCacheMemory } from "../cache/query-cache.ts";
 import { type CommandSpec, parseCommandSpec } from "../commands/command-spec.ts";
-import { changeSettings, settingsChanged } from "../config/changes.ts";
+import { changeSettings } from "../config/changes.ts";
 import type { Settings } from "../config/parameters.ts";
-import { backendTls, listenerTls } from "../config/tls.ts";
 import { RecordKeeper } from "../keyspace/record-keeper.ts";
 import { noteDatabase, recordChanged, refreshRecord } from "../keyspace/record-view.ts";
 import { serveMetrics } from "../metrics/endpoint.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Value } from "../resp/reply.ts";
-import { Status } from "./status.ts";
+import { clearUnixSocket, pickPort, requireFreePort } from "./addresses.ts";
+import { LiveSettings } from "./live-settings.ts";
+import { mostClients, socketBudget } from "./open-files.ts";
+import { type Running, Status } from "./status.ts";
 import { Supervisor } from "./supervisor.ts";
 import { askStart, drain, refreshTopology, topologyChanged } from "./worker-topics.ts";
-
-/** Workers share the port, and so would a second process, in silence. Binding it to find out would drop a client. */
-async function requireFreePort({ bind, port }: Settings): Promise<void> {
-  if (port === 0) return;
-  const socket = await Bun.connect({ hostname: bind, port, socket: { data() {} } }).catch(() => null);
-  socket?.terminate();
-  if (socket !== null) throw new Error(`cannot listen: port ${port} is already in use on ${bind}`);
-}
-
-/** Port 0 would give each worker a different one. */
-function pickPort(hostname: string): number {
-  using listener = Bun.listen({ hostname, port: 0, socket: { data() {} } });
-  return listener.port;
-}
-
-/** At the open-file limit new clients hang with no event. Each client may also need a backend link of its own. */
-function clientCeiling(): number {
-  if (process.platform !== "linux") return Number.POSITIVE_INFINITY;
-  const openFiles = Number(/^Max open files +(\d+)/m.exec(readFileSync("/proc/self/limits", "utf8"))?.[1]);
-  return openFiles - Math.min(Math.floor(openFiles / 4), 1024);
-}
 
 async function readCommands(control: Control, signal: AbortSignal): Promise<CommandSpec[]> {
   for (;;) {
@@ -53,15 +33,9 @@ async function readCommands(control: Control, signal: AbortSignal): Promise<Comm
   }
 }
 
-/** Resolves once it listens. `stopped` resolves after SIGINT or SIGTERM, when the requests in flight are answered. */
-export async function serve(load: () => Settings): Promise<{ port: number; stopped: Promise<void> }> {
-  const settings = load();
-  const stopping = new AbortController();
-  const { signal } = stopping;
-  const signalled = new Promise((resolve) => signal.addEventListener("abort", resolve));
-  for (const name of ["SIGINT", "SIGTERM"]) process.on(name, () => stopping.abort(new Error(`stopped by ${name}`)));
+async function start(settings: Settings, status: Status, signal: AbortSignal): Promise<[Running, LiveSettings]> {
   await requireFreePort(settings);
-  const status = new Status(settings, signal);
+  await clearUnixSocket(settings);
   if (settings.metrics_port !== 0) serveMetrics(settings.metrics_bind, settings.metrics_port, status);
 
   const control = await Control.connect(settings, { wait: true, signal });
@@ -70,51 +44,84 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
   const keeper = await RecordKeeper.open(control, settings, { signal });
   keeper.watch((state) => void recordChanged.askWorkers(state));
 
-  const admission = { lastClientId: new BigInt64Array(new SharedArrayBuffer(8)), clientCeiling: clientCeiling() };
+  const sockets = socketBudget(settings.workers, control.topology);
+  const live = new LiveSettings(settings, mostClients(sockets));
   const fixed = {
     startedAt: status.startedAt,
     commands,
-    admission,
+    admission: { lastClientId: new BigInt64Array(new SharedArrayBuffer(8)), sockets },
     counters: status.counterMemory,
     cacheMemory: allocateCacheMemory(),
-    listenerTls: listenerTls(settings),
-    backendTls: backendTls(settings),
+    layout: keeper.layout,
   };
   askStart.serve(() => {
     const { facts, topology, probeRound } = control;
-    return { ...fixed, settings, facts, topology, probeRound, layout: keeper.layout, record: keeper.state };
+    return { ...fixed, ...live.certificates, settings, facts, topology, probeRound, record: keeper.state };
   });
   serveRanking(settings);
   refreshTopology.serve(() => control.refresh());
   noteDatabase.serve((database) => keeper.note(database));
   refreshRecord.serve(() => keeper.refresh());
-  changeSettings.serve(async (changes) => {
-    Object.assign(settings, changes);
-    log.level = settings.log_level;
-    await settingsChanged.askWorkers(changes);
-  });
+  changeSettings.serve((changes) => live.change(changes));
 
   await requireFreePort(settings);
   settings.port ||= pickPort(settings.bind);
-  const supervisor = new Supervisor(settings.workers);
+  const supervisor = new Supervisor(settings);
   status.running = { control, keeper, supervisor, commands };
   await supervisor.start();
-  const { cluster, shards } = control.topology;
+  return [status.running, live];
+}
+
+async function stop({ control, keeper, supervisor }: Running, settings: Settings): Promise<void> {
+  log.info("stopping: answering the requests in flight");
+  supervisor.stop();
+  const drained = await Promise.race([drain.askWorkers(), Bun.sleep(settings.shutdown_timeout)]);
+  if (drained === undefined) log.warn("stopping at shutdown_timeout: closing the clients that are left");
+  keeper.close();
+  control.close();
+}
+
+function stopSignal(): AbortSignal {
+  const stopping = new AbortController();
+  for (const name of ["SIGINT", "SIGTERM"]) process.on(name, () => stopping.abort(new Error(`stopped by ${name}`)));
+  return stopping.signal;
+}
+
+/** One reload at a time, and none before the start is over. */
+function reloadOnHangUp(started: Promise<[Running, LiveSettings]>, load: () => Settings, signal: AbortSignal): void {
+  let last = Promise.resolve();
+  process.on("SIGHUP", () => {
+    last = last
+      .then(async () => {
+        const [, live] = await started;
+        if (!signal.aborted) await live.reload(load());
+      })
+      .catch((cause: Error) => log.error(`the configuration was not reloaded: ${cause.message}`));
+  });
+}
+
+/**
+ * Resolves once it listens, or to null when a signal came first. `stopped` resolves after SIGINT or SIGTERM, when the
+ * requests in flight are answered. `load` is called again at each SIGHUP.
+ */
+export async function serve(load: () => Settings): Promise<{ port: number; stopped: Promise<void> } | null> {
+  const settings = load();
+  log.level = settings.log_level;
+  const signal = stopSignal();
+  const signalled = new Promise((resolve) => signal.addEventListener("abort", resolve));
+  const starting = start(settings, new Status(settings, signal), signal);
+  reloadOnHangUp(starting, load, signal);
+  const started = await starting.catch((cause) => (signal.aborted ? null : Promise.reject(cause)));
+  if (started === null) {
+    log.info(`${signal.reason.message} before it was ready`);
+    return null;
+  }
+  const [running] = started;
+  const { cluster, shards } = running.control.topology;
+  const { bind: host, port, workers } = settings;
   log.info(
-    {
-      address: addressOf({ host: settings.bind, port: settings.port }),
-      workers: settings.workers,
-      shards: shards.length,
-    },
+    { address: addressOf({ host, port }), workers, shards: shards.length },
     `ready, in front of ${cluster ? "a cluster" : "a standalone server"}`,
   );
-
-  const stopped = signalled.then(async () => {
-    log.info("stopping: answering the requests in flight");
-    supervisor.stop();
-    await Promise.race([drain.askWorkers(), Bun.sleep(settings.shutdown_timeout)]);
-    keeper.close();
-    control.close();
-  });
-  return { port: settings.port, stopped };
+  return { port, stopped: signalled.then(() => stop(running, settings)) };
 }

@@ -12,7 +12,7 @@ import type { Supervisor } from "./supervisor.ts";
 /** A frozen node must not hold up a scrape. */
 const PING_MS = 500;
 
-interface Running {
+export interface Running {
   control: Control;
   keeper: RecordKeeper;
   supervisor: Supervisor;

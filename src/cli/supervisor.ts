@@ -1,6 +1,8 @@
 import { Worker } from "node:worker_threads";
+import type { Settings } from "../config/parameters.ts";
 import { log } from "../metrics/log.ts";
 import { connectWorker } from "../threads/topic.ts";
+import { clearUnixSocket } from "./addresses.ts";
 import { askToListen, reportListening } from "./worker-topics.ts";
 
 /** A worker that dies again and again must not keep a core busy with starting. */
@@ -12,11 +14,11 @@ export class Supervisor {
   readonly #listening = new Set<number>();
   #stopped = false;
 
-  constructor(readonly workers: number) {
+  constructor(readonly settings: Settings) {
     const allReady = Promise.withResolvers<void>();
     let ready = 0;
     askToListen.serve(() => {
-      if (++ready === workers) allReady.resolve();
+      if (++ready === settings.workers) allReady.resolve();
       return allReady.promise;
     });
     reportListening.serve(({ index, failure }) => {
@@ -33,10 +35,11 @@ export class Supervisor {
 
   /** Resolves once all listen. */
   async start(): Promise<void> {
-    await Promise.all(Array.from({ length: this.workers }, (_, index) => this.#start(index)));
+    await Promise.all(Array.from({ length: this.settings.workers }, (_, index) => this.#start(index)));
   }
 
   async #start(index: number): Promise<void> {
+    if (index === 0) await clearUnixSocket(this.settings);
     const starting = Promise.withResolvers<void>();
     const startedAt = performance.now();
     const worker = new Worker(Bun.main, { workerData: index });

@@ -2,21 +2,30 @@ import { dlopen } from "bun:ffi";
 import type { Socket, SocketHandler, SocketListener, TLSOptions } from "bun";
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { Count } from "../metrics/counters.ts";
-import { log } from "../metrics/log.ts";
+import { log, throttled } from "../metrics/log.ts";
+import { clientSockets } from "../metrics/sockets.ts";
 import { MAX_COUNT, type RequestLimits } from "../resp/request-reader.ts";
 import { Client } from "./client.ts";
 
 /** Bun's own backlog of 512 makes part of a crowd of new clients wait for a retransmission. */
 const BACKLOG = 8192;
 const FULL = "-ERR max number of clients reached\r\n";
+/** A TLS client can be told that there is no room only after its handshake. Beyond this many, it is just closed. */
+const MAX_UNPLACED = 8;
 
 type Accepted = Client | undefined;
 
 export interface Admission {
   /** The last client id given by any worker, in shared memory. */
   lastClientId: BigInt64Array;
-  /** The most clients that the open-file limit leaves room for. */
-  clientCeiling: number;
+  /** What the open-file limit leaves for clients and the backend links that they lease. */
+  sockets: number;
+}
+
+interface Handshake {
+  /** It counts against maxclients. */
+  placed: boolean;
+  deadline: Timer;
 }
 
 /** Accepts one worker's clients. */
@@ -24,6 +33,9 @@ export class Listener {
   readonly #proxy: ProxyContext;
   readonly #admission: Admission;
   readonly #limits: RequestLimits;
+  readonly #handshakes = new Map<Socket<Accepted>, Handshake>();
+  #unplaced = 0;
+  #stopped = false;
   #tcp: SocketListener<Accepted> | null = null;
   #unix: SocketListener<Accepted> | null = null;
 
@@ -41,8 +53,10 @@ export class Listener {
 
   /** Called again with new certificates, it replaces the listener and keeps its clients. */
   listen(port: number, tls: TLSOptions | undefined): void {
+    if (this.#stopped) return;
     const { bind: hostname, unix_socket: unix } = this.#proxy.settings;
-    const options = { hostname, port, tls, socket: this.#handlers(), allowHalfOpen: true, reusePort: true };
+    const socket = tls === undefined ? this.#handlers() : this.#tlsHandlers(tls);
+    const options = { hostname, port, tls, socket, allowHalfOpen: true, reusePort: true };
     const listener = Bun.listen<Accepted>(options);
     if (process.platform === "linux") {
       const libc = dlopen("libc.so.6", { listen: { args: ["i32", "i32"], returns: "i32" } });
@@ -58,13 +72,18 @@ export class Listener {
   }
 
   stop(): void {
+    this.#stopped = true;
     this.#tcp?.stop(false);
     this.#unix?.stop(false);
+    for (const socket of this.#handshakes.keys()) socket.terminate();
   }
 
   #handlers(): SocketHandler<Accepted> {
     return {
-      open: (socket) => this.#accept(socket),
+      open: (socket) => {
+        if (this.#takePlace()) this.#accept(socket);
+        else socket.end(FULL);
+      },
       data: (socket, chunk) => socket.data?.onData(chunk),
       drain: (socket) => socket.data?.onDrain(),
       end: (socket) => socket.data?.onPeerClosed(),
@@ -76,16 +95,68 @@ export class Listener {
     };
   }
 
-  #accept(socket: Socket<Accepted>): void {
-    const { counters, settings, sessions } = this.#proxy;
+  /** With a `handshake` handler, `open` fires at the TCP connection, so one that stalls is counted and timed. */
+  #tlsHandlers({ requestCert }: TLSOptions): SocketHandler<Accepted> {
+    return {
+      ...this.#handlers(),
+      open: (socket) => this.#beginHandshake(socket),
+      handshake: (socket, success, cause) => {
+        // `success` is also true for a certificate from the wrong authority.
+        if (!success || (requestCert && !socket.authorized)) return this.#refuseHandshake(socket, cause?.message);
+        if (!this.#handshakes.get(socket)?.placed) return void socket.end(FULL);
+        this.#endHandshake(socket);
+        this.#accept(socket);
+      },
+      close: (socket) => {
+        if (this.#endHandshake(socket)) this.#proxy.counters.add(Count.connected_clients, -1);
+        socket.data?.close();
+      },
+    };
+  }
+
+  #beginHandshake(socket: Socket<Accepted>): void {
+    const placed = this.#takePlace();
+    if (!placed && this.#unplaced >= MAX_UNPLACED) return socket.terminate();
+    if (!placed) this.#unplaced++;
+    const overdue = (): void => this.#refuseHandshake(socket, "it took longer than auth_timeout");
+    this.#handshakes.set(socket, { placed, deadline: setTimeout(overdue, this.#proxy.settings.auth_timeout) });
+  }
+
+  /** Returns whether the handshake held a place. */
+  #endHandshake(socket: Socket<Accepted>): boolean {
+    const handshake = this.#handshakes.get(socket);
+    if (handshake === undefined) return false;
+    this.#handshakes.delete(socket);
+    clearTimeout(handshake.deadline);
+    if (!handshake.placed) this.#unplaced--;
+    return handshake.placed;
+  }
+
+  #refuseHandshake(socket: Socket<Accepted>, reason: string | undefined): void {
+    // A load balancer's probe connects and hangs up.
+    const level = reason?.includes("disconnected before") ? "debug" : "warn";
+    if (!throttled(`handshake ${reason}`, 5000)) {
+      log[level]({ client: socket.remoteAddress, reason }, "a client's TLS handshake failed");
+    }
+    socket.terminate();
+  }
+
+  #takePlace(): boolean {
+    const { counters, settings, backend } = this.#proxy;
     // Counted before the check, so that two workers cannot both take the last place.
     counters.add(Count.connected_clients);
-    if (counters.total(Count.connected_clients) > Math.min(settings.maxclients, this.#admission.clientCeiling)) {
-      counters.add(Count.connected_clients, -1);
-      counters.add(Count.rejected_connections_total);
-      socket.end(FULL);
-      return;
+    const withinFileLimit = clientSockets(counters, backend.shards.length) <= this.#admission.sockets;
+    if (withinFileLimit && counters.total(Count.connected_clients) <= settings.maxclients) return true;
+    counters.add(Count.connected_clients, -1);
+    counters.add(Count.rejected_connections_total);
+    if (!throttled("full", 10_000)) {
+      log.warn(`turning clients away at ${withinFileLimit ? "maxclients" : "the open-file limit"}`);
     }
+    return false;
+  }
+
+  #accept(socket: Socket<Accepted>): void {
+    const { counters, settings, sessions } = this.#proxy;
     counters.add(Count.connections_total);
     if (settings.tcp_keepalive > 0) socket.setKeepAlive(true, settings.tcp_keepalive * 1000);
     const id = Number(Atomics.add(this.#admission.lastClientId, 0, 1n)) + 1;

@@ -108,7 +108,7 @@ function adviceFor(unknown: string): string {
   return `${hint}\`slotless --help\` lists them all`;
 }
 
-function checkTogether(settings: Settings): void {
+export function checkTogether(settings: Settings): void {
   const { password } = parseBackends(settings.backend);
   listenerTls(settings);
   backendTls(settings);

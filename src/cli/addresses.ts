@@ -1,0 +1,35 @@
+// Making sure that the addresses for clients are free, before the workers listen on them.
+import { lstatSync, rmSync } from "node:fs";
+import type { Settings } from "../config/parameters.ts";
+
+const IGNORING = { data() {} };
+
+/** Workers share the port, and so would a second process, in silence. Binding it to find out would drop a client. */
+export async function requireFreePort({ bind, port }: Settings): Promise<void> {
+  if (port === 0) return;
+  const socket = await Bun.connect({ hostname: bind, port, socket: IGNORING }).catch(() => null);
+  socket?.terminate();
+  if (socket !== null) throw new Error(`cannot listen: port ${port} is already in use on ${bind}`);
+}
+
+/** Port 0 would give each worker a different one. */
+export function pickPort(hostname: string): number {
+  using listener = Bun.listen({ hostname, port: 0, socket: IGNORING });
+  return listener.port;
+}
+
+/** Removes a socket that a killed process or a crashed worker left, and nothing else. */
+export async function clearUnixSocket({ unix_socket: path }: Settings): Promise<void> {
+  const file = path === "" ? undefined : lstatSync(path, { throwIfNoEntry: false });
+  if (file === undefined) return;
+  if (!file.isSocket()) throw new Error(`cannot listen: ${path} exists, and is not a socket`);
+  const { connect } = await import("node:net");
+  const probe = connect(path);
+  const outcome = await new Promise((resolve) => {
+    probe.on("connect", resolve).on("error", (cause: NodeJS.ErrnoException) => resolve(cause.code));
+  });
+  probe.destroy();
+  // Any other failure, such as a full backlog or a lack of permission, may hide a live owner.
+  if (outcome !== "ECONNREFUSED") throw new Error(`cannot listen: ${path} is already in use`);
+  rmSync(path, { force: true });
+}

@@ -1,0 +1,94 @@
+// Changes to a running proxy's settings, by CONFIG SET and by SIGHUP.
+import { backendCertificatesChanged, settingsChanged } from "../config/changes.ts";
+import { checkTogether } from "../config/load.ts";
+import { type ParameterName, parameters, type Settings } from "../config/parameters.ts";
+import { backendTls, listenerTls, type TlsOptions } from "../config/tls.ts";
+import { log } from "../metrics/log.ts";
+import { certificatesChanged } from "./worker-topics.ts";
+
+function differing(a: Settings, b: Settings): ParameterName[] {
+  return parameters.map(({ name }) => name).filter((name) => !Bun.deepEquals(a[name], b[name]));
+}
+
+export class LiveSettings {
+  /** What the workers have been given, and so what a new one must get. */
+  readonly certificates: { listenerTls: TlsOptions | undefined; backendTls: TlsOptions | undefined };
+  readonly #inForce: Settings;
+  /** As the flags, the environment and the file gave them, for each parameter when it was last applied. */
+  readonly #loaded: Settings;
+  readonly #mostClients: number;
+
+  /** `inForce` is changed in place, as the main thread's parts read it at each use. */
+  constructor(inForce: Settings, mostClients: number) {
+    this.#inForce = inForce;
+    this.#loaded = structuredClone(inForce);
+    this.#mostClients = mostClients;
+    this.certificates = { listenerTls: listenerTls(inForce), backendTls: backendTls(inForce) };
+    inForce.maxclients = this.#fitting(inForce.maxclients);
+  }
+
+  /** Resolves once every worker has the new values. */
+  async change(changes: Partial<Settings>): Promise<void> {
+    if ((changes.maxclients ?? 0) > this.#mostClients) {
+      throw new Error(`the open-file limit leaves room for only ${this.#mostClients} clients`);
+    }
+    Object.assign(this.#inForce, changes);
+    log.level = this.#inForce.log_level;
+    await settingsChanged.askWorkers(changes);
+  }
+
+  /**
+   * Applies what has changed since the last load, so renewing a certificate does not undo an operator's CONFIG SET.
+   * All is checked before anything changes.
+   */
+  async reload(next: Settings): Promise<void> {
+    const edited = differing(this.#loaded, next);
+    const applied = edited.filter((name) => this.#canChange(name, next));
+    const loaded: Partial<Settings> = Object.fromEntries(applied.map((name) => [name, next[name]]));
+    if (!Bun.deepEquals(next.accounts, this.#inForce.accounts)) loaded.accounts = next.accounts;
+    const result = { ...this.#inForce, ...loaded };
+    checkTogether(result);
+    // A file that was cut short looks just like this.
+    if (loaded.accounts?.length === 0) throw new Error("it has no account left, and removing the last takes a restart");
+    const [before, after] = [
+      { ...this.certificates },
+      { listenerTls: listenerTls(result), backendTls: backendTls(result) },
+    ];
+    const [listener, backend] = (["listenerTls", "backendTls"] as const).map((side) =>
+      Bun.deepEquals(before[side], after[side]) ? undefined : after[side],
+    );
+
+    Object.assign(this.#loaded, loaded);
+    Object.assign(this.certificates, after);
+    if (loaded.maxclients !== undefined) loaded.maxclients = this.#fitting(loaded.maxclients);
+    await this.change(loaded);
+    if (listener) await certificatesChanged.askWorkers(listener);
+    if (backend) await backendCertificatesChanged.askWorkers(backend);
+    const renewed = [listener && "certificates", backend && "backend certificates"].filter(Boolean);
+    this.#report([...Object.keys(loaded), ...renewed], next);
+  }
+
+  /** A certificate may move to another file, but TLS and its checks are not turned on or off under connected clients. */
+  #canChange(name: ParameterName, next: Settings): boolean {
+    if (/tls_\w+_file$/.test(name)) return this.#inForce[name] !== "" && next[name] !== "";
+    return parameters.some((parameter) => parameter.name === name && parameter.runtime);
+  }
+
+  /** Names only, as a value may be a password. */
+  #report(changed: unknown[], next: Settings): void {
+    const waiting = differing(this.#loaded, next);
+    const given = { ...next, maxclients: Math.min(next.maxclients, this.#mostClients) };
+    const kept = differing(this.#inForce, given).filter((name) => this.#canChange(name, next));
+    if (waiting.length > 0) log.warn({ parameters: waiting }, "these changes need a restart");
+    if (kept.length > 0) log.info({ parameters: kept }, "these keep the values that CONFIG SET gave them");
+    log.info({ changed }, "reloaded the configuration");
+  }
+
+  #fitting(maxclients: number): number {
+    if (maxclients <= this.#mostClients) return maxclients;
+    log.warn(
+      `maxclients is lowered from ${maxclients} to ${this.#mostClients} by the open-file limit: raise ulimit -n`,
+    );
+    return this.#mostClients;
+  }
+}
