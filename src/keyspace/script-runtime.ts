@@ -25,6 +25,7 @@ export const CROSS_SLOT_ERROR =
 /** What the wrapper does with a command. Any other code lists key ranges: `first last step countAt;`. */
 export const Handling = {
   firstKey: "",
+  everyKey: "2 -1 1 0;",
   asItIs: "-",
   container: "|",
   publish: "p",
@@ -209,7 +210,8 @@ local function attempt(...)
     code = lookUp(name:lower())
   end
   local reply
-  if code == "${Handling.firstKey}" and type(key) == "string" then
+  local oneKey = code == "${Handling.firstKey}" or code == "${Handling.everyKey}" and select("#", ...) == 2
+  if oneKey and type(key) == "string" then
     local known, failure = stored[key]
     if not known then known, failure = place(key) end
     reply = failure or redis.pcall(name, known, select(3, ...))

@@ -53,10 +53,13 @@ function entriesOf(spec: CommandSpec): string[] {
 
 export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
   const names = new Set(catalog.commands.map((command) => command.name.split("|")[0]));
-  const entries = [...names].sort().flatMap((name) => {
-    const spec = catalog.get(name)?.spec;
-    return spec === undefined ? [] : entriesOf(spec);
-  });
+  // A script searches the list from its start, and the commands in common use have short names.
+  const entries = [...names]
+    .sort((a, b) => a.length - b.length || (a < b ? -1 : 1))
+    .flatMap((name) => {
+      const spec = catalog.get(name)?.spec;
+      return spec === undefined ? [] : entriesOf(spec);
+    });
   return new ScriptWrapper(
     { commands: entries.join(""), databases: mapping.layout.databases },
     facts.server === "valkey",
