@@ -37,7 +37,7 @@ benchRequests(
 benchRequests("parse a SET of 1 MiB in chunks of 64 KiB", [["SET", "key", "x".repeat(2 ** 20)]], 65536);
 
 const replies = Buffer.from(`$64\r\n${VALUE}\r\n`.repeat(16));
-const replyReader = new ReplyReader({ onReply: keep });
+const replyReader = new ReplyReader({ spareReply: () => null, onReply: keep });
 bench("frame 16 replies", () => keep(replyReader.feed(replies)));
 
 summary(() => {
@@ -52,7 +52,7 @@ for (const count of [10, 100, 1000]) {
   const mget = encodeCommand(["MGET", ...keys(count)]);
   bench(`parse and split an MGET of ${count}`, () => {
     frame.parse(mget, 0, mget.length, MAX_COUNT, MAX_COUNT);
-    keep(new Gather(session, frame));
+    new Gather(session, frame).recycle();
   });
 }
 

@@ -1,6 +1,6 @@
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
-import { Block, type BlockResult, type CallOptions, CommandCall, NO_SLOT, REPLICA_LANE } from "./call.ts";
+import { Block, type BlockResult, type Call, type CallOptions, CommandCall, NO_SLOT, REPLICA_LANE } from "./call.ts";
 import { isNotRun, notRun } from "./failures.ts";
 import { type LinkContext, Node } from "./node.ts";
 import type { PrivateLink } from "./private-link.ts";
@@ -44,7 +44,7 @@ export class Backend {
   }
 
   ownerOf(slot: number): Node | null {
-    return this.router.owners[slot];
+    return this.router.owners.get(slot);
   }
 
   /** A shard that is up, if there is one, for a question that any node can answer. */
@@ -116,6 +116,11 @@ export class Backend {
     // An empty host means the host of the node that answered.
     const named = /^:\d+$/.test(address) ? from.view.host + address : address;
     return this.shards.find(({ primary }) => primary.view.aliases.includes(named))?.primary;
+  }
+
+  *callsInFlight(): Iterable<Call> {
+    for (const node of [...this.#nodes.values(), ...this.#retired])
+      for (const link of node.links) yield* link?.calls ?? [];
   }
 
   /** Resolves with a view that is no older than the question. */

@@ -48,13 +48,15 @@ export interface Detour {
 /** One message for a backend, and the one reply that it is owed. Fields are set in the constructor alone, for speed. */
 export abstract class Call {
   /** Calls of one origin on one slot run in the order of their `sequence`. */
-  declare readonly origin: object | null;
+  declare origin: object | null;
   declare slot: number;
-  declare readonly lane: number;
+  declare lane: number;
   declare flags: number;
   declare sequence: number;
   declare nextOnLink: Call | null;
   declare detour: Detour | null;
+  /** A call that is used again and again brings an object for its reply to be put in. */
+  declare spare: Reply | null;
 
   constructor(origin: object | null, slot: number, lane: number, flags: number) {
     this.origin = origin;
@@ -64,6 +66,7 @@ export abstract class Call {
     this.sequence = 0;
     this.nextOnLink = null;
     this.detour = null;
+    this.spare = null;
   }
 
   /** May be called again, after a redirect. */

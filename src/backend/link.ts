@@ -82,6 +82,13 @@ export class Link {
     return this.#first === null;
   }
 
+  /** Oldest first. */
+  get calls(): Call[] {
+    const calls: Call[] = [];
+    for (let call = this.#first; call !== null; call = call.nextOnLink) calls.push(call);
+    return calls;
+  }
+
   send(call: Call): void {
     if (this.#last === null) this.#first = call;
     else this.#last.nextOnLink = call;
@@ -93,6 +100,10 @@ export class Link {
   /** For a command whose replies all arrive unrequested, such as SUBSCRIBE. */
   write(bytes: Buffer): void {
     this.#outbox.append(bytes, 0, bytes.length);
+  }
+
+  spareReply(): Reply | null {
+    return this.#first === null ? null : this.#first.spare;
   }
 
   /** A server answers in the order asked, so each reply belongs to the oldest call. */
@@ -131,14 +142,9 @@ export class Link {
     this.ready = false;
     this.#outbox.close();
     this.#socket?.terminate();
-    const written: Call[] = [];
-    const unwritten: Call[] = [];
-    for (let call = this.#first; call !== null; ) {
-      (call === this.#firstUnwritten || unwritten.length > 0 ? unwritten : written).push(call);
-      const next: Call | null = call.nextOnLink;
-      call.nextOnLink = null;
-      call = next;
-    }
+    const written = this.calls;
+    const unwritten = this.#firstUnwritten === null ? [] : written.splice(written.indexOf(this.#firstUnwritten));
+    for (const call of written.concat(unwritten)) call.nextOnLink = null;
     this.#first = this.#last = this.#firstUnwritten = null;
     this.#owner.onClose(reason, written, unwritten);
   }

@@ -19,6 +19,7 @@ import { provesKey } from "./proves-key.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
 import type { CallHandler, SharedLink } from "./shared-link.ts";
 import { SLOT_COUNT } from "./slot.ts";
+import { SlotOwners } from "./slot-owners.ts";
 
 const ASKING = encodeCommand(["ASKING"]);
 const MINUS = 0x2d;
@@ -28,6 +29,8 @@ export interface Directory {
   /** The primary that a redirect names, if the cluster lists it. */
   resolve(redirect: Redirect, from: Node): Node | undefined;
   refreshSoon(): void;
+  /** What all shared links still owe. */
+  callsInFlight(): Iterable<Call>;
 }
 
 /**
@@ -37,13 +40,13 @@ export interface Directory {
  * flight, and then leave in their original order. Otherwise a later write would overtake a redirected one.
  */
 export class Router implements CallHandler {
-  readonly owners: (Node | null)[] = new Array(SLOT_COUNT).fill(null);
+  readonly owners = new SlotOwners();
+  /** By slot, and only true while `#holding`. */
   readonly #inFlight = new Int32Array(SLOT_COUNT);
   readonly #held = new Map<number, Call[]>();
-  /** `#held` is not empty. The only cost of all this while nothing goes wrong. */
+  /** From the first fence until a retry finds none left. Testing it is the only cost while nothing goes wrong. */
   #holding = false;
   #sequence = 0;
-  #timer: Timer | null = null;
   readonly #context: LinkContext;
   readonly #directory: Directory;
 
@@ -54,12 +57,12 @@ export class Router implements CallHandler {
 
   send(call: Call): void {
     const slot = call.slot;
-    const node = this.owners[slot];
+    const node = this.owners.get(slot);
     call.sequence = this.#sequence = (this.#sequence + 1) | 0;
     if (node !== null && node.unavailableSince === 0 && !(this.#holding && this.#held.has(slot))) {
       const link = node.link(call.lane);
       if (link.downSince === 0) {
-        this.#inFlight[slot]++;
+        if (this.#holding) this.#inFlight[slot]++;
         return link.send(call);
       }
     }
@@ -79,8 +82,9 @@ export class Router implements CallHandler {
   }
 
   assign(slot: number, owner: Node | null): void {
-    if (this.owners[slot] === owner) return;
-    this.owners[slot] = owner;
+    if (this.owners.get(slot) === owner) return;
+    this.owners.set(slot, owner);
+    this.#beginHolding();
     if (this.#inFlight[slot] > 0) this.#fence(slot);
   }
 
@@ -92,7 +96,7 @@ export class Router implements CallHandler {
       const doubtful = failed ? !reply.text.startsWith("WRONGTYPE") : this.#context.cluster && !provesKey(reply);
       return doubtful ? this.#fallBack(call) : call.onReply(reply);
     }
-    this.#inFlight[slot]--;
+    if (this.#holding) this.#inFlight[slot]--;
     if (this.#holding && this.#ranOnDemoted(call)) {
       this.#hold(call);
     } else if (!(failed && this.#bounce(call, reply, node))) {
@@ -109,6 +113,7 @@ export class Router implements CallHandler {
     const fallbacks: Call[] = [];
     const writers = new Set<object | null>();
     const calls = written.concat(unwritten);
+    if (this.#holding) this.#countInFlight(calls, -1);
     for (let i = calls.length - 1; i >= 0; i--) {
       const call = calls[i];
       if ((call.flags & ON_REPLICA) !== 0) {
@@ -117,7 +122,6 @@ export class Router implements CallHandler {
       }
       const mayHaveRun = i < written.length;
       const repeatable = (call.flags & REPEATABLE) !== 0;
-      if (call.slot !== NO_SLOT) this.#inFlight[call.slot]--;
       if (mayHaveRun && !repeatable) {
         writers.add(call.origin);
         answers.push([call, outcomeUnknown(cause)]);
@@ -182,7 +186,7 @@ export class Router implements CallHandler {
     }
     detour.wrongNode = redirect?.kind === "MOVED" || verdict.text.startsWith("READONLY");
     detour.refusal = redirect === null ? verdict : null;
-    detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners[call.slot] } : null;
+    detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners.get(call.slot) } : null;
     detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
     return true;
   }
@@ -213,9 +217,26 @@ export class Router implements CallHandler {
     for (const call of overtaken) call.onReply(call.detour?.refusal as Reply);
   }
 
-  #fence(slot: number): Call[] {
+  #beginHolding(): void {
+    if (this.#holding) return;
     this.#holding = true;
-    this.#timer ??= setInterval(() => this.releaseAll(), RETRY_MS);
+    this.#inFlight.fill(0);
+    this.#countInFlight(this.#directory.callsInFlight(), 1);
+    const timer = setInterval(() => {
+      this.releaseAll();
+      if (this.#held.size > 0) return;
+      this.#holding = false;
+      clearInterval(timer);
+    }, RETRY_MS);
+  }
+
+  #countInFlight(calls: Iterable<Call>, change: number): void {
+    for (const { slot, flags } of calls)
+      if (slot !== NO_SLOT && (flags & ON_REPLICA) === 0) this.#inFlight[slot] += change;
+  }
+
+  #fence(slot: number): Call[] {
+    this.#beginHolding();
     return this.#held.getOrInsertComputed(slot, () => []);
   }
 
@@ -230,7 +251,7 @@ export class Router implements CallHandler {
     const held = this.#held.get(slot);
     if (held === undefined || this.#inFlight[slot] > 0) return;
     const now = performance.now();
-    const owner = this.owners[slot];
+    const owner = this.owners.get(slot);
     const kept: Call[] = [];
     const failed: [Call, Reply][] = [];
     // A call that must wait keeps back the later ones of its origin, and nobody else's.
@@ -259,17 +280,9 @@ export class Router implements CallHandler {
       }
     }
     if (kept.length > 0) this.#held.set(slot, kept);
-    else this.#lift(slot);
+    else this.#held.delete(slot);
     if (owner === null) this.#directory.refreshSoon();
     for (const [call, reply] of failed) call.onReply(reply);
-  }
-
-  #lift(slot: number): void {
-    this.#held.delete(slot);
-    if (this.#held.size > 0) return;
-    this.#holding = false;
-    clearInterval(this.#timer ?? undefined);
-    this.#timer = null;
   }
 }
 

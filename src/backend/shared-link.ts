@@ -43,6 +43,10 @@ export class SharedLink implements LinkOwner {
     return this.#link.idle;
   }
 
+  get calls(): Call[] {
+    return this.#link.calls;
+  }
+
   send(call: Call): void {
     const { context, shard } = this.node;
     context.counters.add(shardCell(shard.index, ShardCount.calls_total));

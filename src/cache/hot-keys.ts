@@ -1,10 +1,10 @@
-import { SLOT_COUNT } from "../backend/slot.ts";
 import type { Settings } from "../config/parameters.ts";
 import type { Mapping } from "../keyspace/mapping.ts";
 import { type KeyRate, type RankedKey, reportRates, WINDOW_MS } from "./hot-ranking.ts";
 import { hashBytes, hashKey } from "./key-hash.ts";
 
 const CELLS = 4096;
+const SLOT_GROUPS = 1024;
 const MAX_GAP = 64;
 /** The gap is chosen so that a key at the threshold is sampled this often each second. */
 const SAMPLES_AT_THRESHOLD = 128;
@@ -20,8 +20,7 @@ export class HotKeys {
   countdown = 1;
   /** Over all workers, hottest first. */
   ranking: RankedKey[] = [];
-  /** By slot: 1 when a hot key is in it. It spares the others a hash. */
-  readonly slots = new Uint8Array(SLOT_COUNT);
+  readonly #slots = new Uint8Array(SLOT_GROUPS);
   #hot = new Set<number>();
   #gap = 1;
   #windowStart = performance.now();
@@ -37,6 +36,11 @@ export class HotKeys {
     this.#mapping = mapping;
     this.#startWindow();
     setInterval(() => this.#report(), WINDOW_MS);
+  }
+
+  /** False when the slot has no hot key, which spares most reads a hash. */
+  mayBeIn(slot: number): boolean {
+    return this.#slots[slot & (SLOT_GROUPS - 1)] === 1;
   }
 
   /** A collision of hashes only makes another key cacheable. */
@@ -77,8 +81,8 @@ export class HotKeys {
     this.ranking = await reportRates.askMain(rates.sort((a, b) => b.rate - a.rate).slice(0, 512));
     const hot = this.ranking.filter((ranked) => ranked.hot);
     this.#hot = new Set(hot.map(({ database, key }) => hashKey(key) ^ database));
-    this.slots.fill(0);
+    this.#slots.fill(0);
     for (const { database, key } of hot)
-      this.slots[this.#mapping.slotOfStored(this.#mapping.names(database).stored(key))] = 1;
+      this.#slots[this.#mapping.slotOfStored(this.#mapping.names(database).stored(key)) & (SLOT_GROUPS - 1)] = 1;
   }
 }

@@ -65,7 +65,7 @@ export function readThroughCache(
   counters.add(Count.cache_lookups_total);
   if (found !== null) counters.add(Count.cache_hits_total);
   const entry = found ?? fill(new Invocation(session, command, frame.arguments()), hash, frame);
-  const request = new Request(session, command.id, NO_SLOT, 0, bytes, start, end);
+  const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
   if (entry.reply !== null) {
     request.onReply(entry.reply);

@@ -25,6 +25,8 @@ const OUTPUT_HIGH_WATER = MB;
 const INPUT_HIGH_WATER = MB;
 /** What the requests in flight may weigh, and what their replies should. */
 const IN_FLIGHT_BYTES = 16 * MB;
+/** No output limit can be set lower. */
+const SMALLEST_LIMIT = 1024;
 const FIRST_WINDOW = 64;
 /** A request that is not a command: a push in the queue, or a protocol error. */
 const NOT_A_COMMAND = -1;
@@ -227,7 +229,8 @@ export class Client implements Connection, RequestQueue {
       }
       this.#afterDelivery();
     }
-    if (this.outputSize > 1024) this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
+    if (this.outputSize > SMALLEST_LIMIT)
+      this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
   }
 
   #deliver(request: Request, reply: Reply): void {
@@ -235,6 +238,7 @@ export class Client implements Connection, RequestQueue {
     this.#inFlight--;
     this.#inFlightBytes -= request.end - request.start;
     if ((request.flags & SILENT) === 0) this.#outbox.appendReply(reply);
+    request.recycle();
   }
 
   #afterDelivery(): void {

@@ -50,14 +50,14 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
     if (
       settings.query_cache_enabled &&
       command.cacheable &&
-      (settings.query_cache_mode === 1 || hotKeys.slots[slot] === 1)
+      (settings.query_cache_mode === 1 || hotKeys.mayBeIn(slot))
     ) {
       const outcome = readThroughCache(queue, command, frame, 1, slot);
       if (outcome !== null) return outcome;
     }
     countRead(session, frame, 1);
   }
-  const request = new Request(session, command.id, slot, flags, bytes, frame.start, frame.end);
+  const request = Request.pooled(session, command.id, slot, flags, frame);
   request.keyStart = keyStart;
   request.keyEnd = keyEnd;
   request.prefix = prefix;
@@ -76,7 +76,7 @@ function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
   const { reads } = mget;
   for (let i = 0; i < reads.length; i++) if (!session.admits(reads[i].slot, reads[i].flags)) return false;
   countRead(session, frame, frame.count - 1);
-  const request = new Request(session, command.id, NO_SLOT, 0, frame.bytes, frame.start, frame.end);
+  const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
   mget.send(request);
   return true;

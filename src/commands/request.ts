@@ -1,7 +1,8 @@
 import { Call } from "../backend/call.ts";
 import type { Prefix } from "../keyspace/mapping.ts";
+import { type Frame, NO_BYTES } from "../resp/frame.ts";
 import type { Outbox } from "../resp/outbox.ts";
-import type { Reply } from "../resp/reply.ts";
+import { Reply } from "../resp/reply.ts";
 import type { Session } from "./session.ts";
 
 // These continue the flags of `backend/call.ts`.
@@ -12,16 +13,19 @@ export const SILENT = 1 << 9;
 /** The client's later commands wait for it. */
 export const BARRIER = 1 << 10;
 
+const POOL_SIZE = 8192;
+const pool: Request[] = [];
+
 /**
  * One command's place in its client's queue, and its one reply.
  * A command that is forwarded unread is also its own backend call, so that it costs a single object.
  */
 export class Request extends Call {
-  declare readonly origin: Session;
-  declare readonly commandId: number;
-  declare readonly bytes: Buffer;
-  declare readonly start: number;
-  declare readonly end: number;
+  declare origin: Session;
+  declare commandId: number;
+  declare bytes: Buffer;
+  declare start: number;
+  declare end: number;
   /** Where its only key lies in `bytes`, when it is forwarded unread. */
   declare keyStart: number;
   declare keyEnd: number;
@@ -29,6 +33,8 @@ export class Request extends Call {
   declare startedAt: number;
   declare reply: Reply | null;
   declare nextOfClient: Request | null;
+  /** What its reply borrows, and must be kept until that is written. */
+  declare parts: { recycle(): void } | null;
 
   constructor(
     session: Session,
@@ -50,6 +56,39 @@ export class Request extends Call {
     this.startedAt = 0;
     this.reply = null;
     this.nextOfClient = null;
+    this.parts = null;
+  }
+
+  /**
+   * For the hot paths, where fresh objects cost a sixth of the time in cache misses and collection.
+   * The caller must forget the request when it answers it: a second answer would go to another client.
+   */
+  static pooled(session: Session, commandId: number, slot: number, flags: number, frame: Frame): Request {
+    const request = pool.pop();
+    if (request === undefined) {
+      const fresh = new Request(session, commandId, slot, flags, frame.bytes, frame.start, frame.end);
+      fresh.spare = Reply.of(NO_BYTES);
+      return fresh;
+    }
+    request.origin = session;
+    request.slot = slot;
+    request.lane = session.lane;
+    request.flags = flags;
+    request.commandId = commandId;
+    request.bytes = frame.bytes;
+    request.start = frame.start;
+    request.end = frame.end;
+    return request;
+  }
+
+  /** Called once its reply is in the outbox. */
+  recycle(): void {
+    if (this.spare === null) return;
+    this.parts?.recycle();
+    this.bytes = this.spare.bytes = NO_BYTES;
+    this.parts = this.reply = this.nextOfClient = this.detour = this.prefix = null;
+    this.keyEnd = 0;
+    if (pool.length < POOL_SIZE) pool.push(this);
   }
 
   writeTo(outbox: Outbox): void {

@@ -16,6 +16,8 @@ const INCOMPLETE = -1;
 const MALFORMED = -2;
 
 export interface ReplySink {
+  /** An object that the next reply may be put in, to save making one. */
+  spareReply(): Reply | null;
   onReply(reply: Reply): void;
 }
 
@@ -50,9 +52,10 @@ export class ReplyReader {
         this.#pieces.push(Reply.of(chunk, start, end));
         return true;
       }
-      const last = new Reply(chunk, start, next, null, next - start);
+      const sink = this.#sink;
+      if (this.#pieces !== null) sink.onReply(this.#assemble(this.#pieces, Reply.of(chunk, start, next)));
+      else sink.onReply(sink.spareReply()?.reuse(chunk, start, next) ?? Reply.of(chunk, start, next));
       start = next;
-      this.#sink.onReply(this.#pieces === null ? last : this.#assemble(this.#pieces, last));
     }
     return true;
   }

@@ -6,7 +6,7 @@ export type Protocol = 2 | 3;
 export type Value = string | number | null | Value[];
 
 /**
- * One reply, as its bytes. It never changes its meaning, and decodes only when asked.
+ * One reply, as its bytes. It decodes only when asked.
  * A long or assembled reply continues in `rest`, so that it reaches the socket without being joined.
  */
 export class Reply {
@@ -14,7 +14,7 @@ export class Reply {
   declare start: number;
   declare end: number;
   declare rest: Reply[] | null;
-  declare readonly size: number;
+  declare size: number;
 
   constructor(bytes: Buffer, start: number, end: number, rest: Reply[] | null, size: number) {
     this.bytes = bytes;
@@ -32,6 +32,16 @@ export class Reply {
     let size = head.size;
     for (let i = 0; i < rest.length; i++) size += rest[i].size;
     return new Reply(head.bytes, head.start, head.end, head.rest === null ? rest : head.rest.concat(rest), size);
+  }
+
+  /** Only for the owner of a spare reply, who knows that nobody else still holds it. */
+  reuse(bytes: Buffer, start: number, end: number): this {
+    this.bytes = bytes;
+    this.start = start;
+    this.end = end;
+    this.rest = null;
+    this.size = end - start;
+    return this;
   }
 
   /** The RESP type marker, such as `$` or `*`. */
