@@ -125,6 +125,18 @@ describe.each(backends)("$name", (backend) => {
     expect(Number(stats["peak.percentage"])).toBeWithin(1, 110);
   });
 
+  test("INFO counts a channel or a pattern once, however many clients and shards have it", async () => {
+    const subscribers = await Promise.all([1, 2, 3].map(() => pair.proxy.connect({ db: 5 })));
+    for (const subscriber of subscribers) {
+      for (const channel of ["a", "b", "__keyevent@5__:del"]) await subscriber.call("SUBSCRIBE", channel);
+      for (const pattern of ["n*", "__keyspace@5__:*"]) await subscriber.call("PSUBSCRIBE", pattern);
+    }
+    const { pubsub_channels, pubsub_patterns } = await c.info();
+    expect([pubsub_channels, pubsub_patterns].map(Number)).toEqual([3, 2]);
+    expect(await c.call("CLIENT", "LIST", "TYPE", "pubsub")).toMatch(/^(.* flags=P db=5 sub=3 psub=2 .*\n){3}$/);
+    expect(await c.call("CLIENT", "KILL", "TYPE", "pubsub")).toBe(3);
+  });
+
   test("SLOWLOG shows clients' commands under their own key names, and nothing else", async () => {
     using db5 = await pair.proxy.connect({ db: 5 });
     await c.pipeline(["CONFIG SET slowlog-log-slower-than 0", "SLOWLOG RESET"]);

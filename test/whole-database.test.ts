@@ -110,6 +110,13 @@ describe.each(layouts)("$name", (backend) => {
     await until(async () => (await c.info()).db5?.startsWith("keys=4,"));
   });
 
+  test("loaded scripts outlive a flush, for other proxies too, and are not counted", async () => {
+    const sha = await pair.proxy.call("SCRIPT", "LOAD", "return 7");
+    await pair.compare(["FLUSHDB", "DBSIZE", "KEYS *", "RANDOMKEY", "INFO keyspace"]);
+    await using other = await startProxy(pair.backend, PINS);
+    expect(await other.call("EVALSHA", sha, 0)).toBe(7);
+  });
+
   test("SWAPDB is exact or refused", async () => {
     if (backend.cluster) return expect(pair.proxy.call("SWAPDB", 0, 1)).rejects.toThrow("cannot swap");
     await pair.compare(["SET a 1", "SWAPDB 0 1", "GET a", "SELECT 1", "GET a", "SWAPDB 0 x"]);

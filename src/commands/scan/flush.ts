@@ -8,7 +8,9 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancelMovesInto } from "../moves/reserved-keys.ts";
+import { scriptsOf } from "../scripts/script-cache.ts";
 import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
+import { countsAreSeparate } from "./count.ts";
 import { type Era, readEra } from "./era.ts";
 import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
@@ -45,12 +47,13 @@ async function flushShards({ proxy: { backend }, names }: Invocation, args: Argu
 function unlinkEach(invocation: Invocation): Promise<void> {
   const { backend, mapping } = invocation.proxy;
   const { names } = invocation;
+  const options = { database: names.backendDatabase };
   const selection: Selection = { ...selectKeys(invocation), expiredToo: true };
   return walk(backend, selection, {
     async visit(keys) {
       const stored = keys.map((key) => names.stored(key));
       // One key at a time, since a call with several waits for as long as their slot migrates.
-      const calls = stored.map((key) => backend.call(mapping.slotOfStored(key), ["UNLINK", key]));
+      const calls = stored.map((key) => backend.call(mapping.slotOfStored(key), ["UNLINK", key], options));
       for (const reply of await Promise.all(calls)) orThrow(reply);
     },
   });
@@ -82,7 +85,9 @@ export function swapdb(): Reply {
 export function flushall(invocation: Invocation): Promise<Reply> {
   const { conflict } = invocation.proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
-  return flushing(invocation, (era) => flushShards(invocation, invocation.args, era));
+  return flushing(invocation, (era) =>
+    scriptsOf(invocation.proxy).keepingStored(() => flushShards(invocation, invocation.args, era)),
+  );
 }
 
 export function flushdb(invocation: Invocation): Promise<Reply> {
@@ -90,8 +95,9 @@ export function flushdb(invocation: Invocation): Promise<Reply> {
   requireWholeDatabase(invocation);
   return flushing(invocation, async (era) => {
     await cancelMovesInto(proxy, database);
-    if (proxy.mapping.layout.native) return flushShards(invocation, args, era);
-    const mayBeAlone = database === 0 && proxy.record.state.databasesInUse.length === 0;
+    // The reserved keys that serve every database are in database 0.
+    if (proxy.mapping.layout.native && database !== 0) return flushShards(invocation, args, era);
+    const mayBeAlone = database === 0 && countsAreSeparate(proxy);
     if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)], era))) return;
     return unlinkEach(invocation);
   });

@@ -5,6 +5,7 @@ import { slotOf } from "../../backend/slot.ts";
 import { Count } from "../../metrics/counters.ts";
 import { bulk, orThrow, verbatim } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { perform } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
@@ -17,6 +18,7 @@ const GROUPS = ["default", "all", "everything"];
 const OWN = ["clients", "proxy"];
 /** True as any one shard tells them. */
 const WITHOUT_TOTALS = ["server", "replication", "modules", "cluster", ...OWN];
+const MOST_CHANNELS_TO_LIST = 1000;
 const OWN_STATISTICS = {
   total_connections_received: Count.connections_total,
   rejected_connections: Count.rejected_connections_total,
@@ -88,23 +90,39 @@ function locateKey({ proxy, names, args }: Invocation): Reply {
   return bulk(`slot:${slot} node_index:${proxy.backend.ownerOf(slot)?.shard.index ?? -1}`);
 }
 
-async function describe(proxy: ProxyContext, names: string[]): Promise<string> {
+/** The nodes also count the proxy's own subscriptions, and a keyspace channel once each. PUBSUB knows better. */
+async function countSubscriptions(invocation: Invocation, stats: Section | undefined): Promise<void> {
+  if (stats === undefined || invocation.proxy.mapping.transparent) return;
+  for (const [field, subcommand] of [
+    ["pubsub_channels", "CHANNELS"],
+    ["pubsub_patterns", "NUMPAT"],
+  ]) {
+    const total = Number(stats.get(field));
+    if (total === 0 || (subcommand === "CHANNELS" && total > MOST_CHANNELS_TO_LIST)) continue;
+    const reply = await perform(invocation.derive(["PUBSUB", subcommand]));
+    if (!reply.isError) stats.set(field, String(reply.isAggregate ? reply.elements().length : reply.integer));
+  }
+}
+
+async function describe(invocation: Invocation, names: string[]): Promise<string> {
+  const { proxy } = invocation;
   let sections: Sections = new Map();
   if (!names.every((name) => OWN.includes(name))) sections = await gather(proxy, names);
   else if (names.includes("clients")) sections.set("Clients", new Map());
   present(proxy, sections);
+  await countSubscriptions(invocation, sections.get("Stats"));
   await showOnlyUserKeys(proxy, sections, names.includes("keyspace"));
   if (names.some((name) => name === "proxy" || GROUPS.includes(name))) sections.set("Proxy", proxySection(proxy));
   return renderSections(sections);
 }
 
 /** A crowd of new clients shares one bare INFO, but never one that had begun before they asked. */
-const describeForCrowd = perWorker((proxy) => {
+const describeForCrowd = perWorker(() => {
   let next: Promise<string> | null = null;
-  return (): Promise<string> => {
+  return (invocation: Invocation): Promise<string> => {
     next ??= setImmediate().then(() => {
       next = null;
-      return describe(proxy, ["default"]);
+      return describe(invocation, ["default"]);
     });
     return next;
   };
@@ -114,7 +132,10 @@ export async function info(invocation: Invocation): Promise<Reply> {
   const { args, proxy, protocol } = invocation;
   if (args.length === 3 && isWord(args[1], "key")) return locateKey(invocation);
   const names = args.slice(1).map((name) => name.toLowerCase());
-  return verbatim(protocol, await (names.length === 0 ? describeForCrowd(proxy)() : describe(proxy, names)));
+  return verbatim(
+    protocol,
+    await (names.length === 0 ? describeForCrowd(proxy)(invocation) : describe(invocation, names)),
+  );
 }
 
 export function iinfo({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply> {

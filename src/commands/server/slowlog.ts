@@ -8,6 +8,7 @@ import type { Invocation } from "../invocation.ts";
 import { Access, alone, anyNode, type Policies } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { STEP } from "../scan/node-scan.ts";
+import { scriptsOf } from "../scripts/script-cache.ts";
 import { readShard, shardsWithData, tellEveryNode } from "./every-shard.ts";
 
 const DEFAULT_COUNT = 10;
@@ -30,22 +31,23 @@ interface Entry {
 }
 
 /** A log cuts long arguments and long lists short, so a script's call cannot always be restored in full. */
-function unwrapScript([command, script, count, ...rest]: string[]): string[] | null {
+function unwrapScript(proxy: ProxyContext, [command, script, count, ...rest]: string[]): string[] | null {
   const guards = rest.filter(isGuardKey).length;
   const trailer = /^\S+ \d+ \d (\d+)$/.exec(rest.at(-1) ?? "");
   const cutShort = rest.at(-1)?.endsWith(" more arguments)") && !rest.some(isOwnKey);
   if (trailer === null && !cutShort) return null;
   const end = trailer === null ? undefined : -Number(trailer[1]) - (rest.at(-2) === "" ? 3 : 2);
-  const name = /^EVAL(_RO)?$/.test(command) ? "(script)" : script.replace(FUNCTION_PREFIX, "");
+  const known = scriptsOf(proxy).findSent(script)?.sha ?? script.replace(FUNCTION_PREFIX, "");
+  const name = /^EVAL(_RO)?$/.test(command) ? "(script)" : known;
   return [command, name, String(Number(count) - guards), ...rest.slice(0, end).filter((key) => !isGuardKey(key))];
 }
 
 /** Null for the proxy's own traffic. */
-function clientArguments({ mapping }: ProxyContext, sent: string[]): string[] | null {
+function clientArguments(proxy: ProxyContext, sent: string[]): string[] | null {
   if (HOUSEKEEPING.test(sent[0])) return null;
-  if (mapping.transparent) return sent.map(withoutPrefixes);
+  if (proxy.mapping.transparent) return sent.map(withoutPrefixes);
   const counts = sent[0] === "DBSIZE" || (sent[0] === "SCAN" && sent[5] === String(STEP));
-  const args = /^(EVAL|FCALL)/i.test(sent[0]) ? unwrapScript(sent) : sent;
+  const args = /^(EVAL|FCALL)/i.test(sent[0]) ? unwrapScript(proxy, sent) : sent;
   if (counts || args === null || args.some(isReserved)) return null;
   const shown = args.map(withoutPrefixes);
   return shown.some((argument) => argument.includes(MARKER)) ? null : shown;
