@@ -50,8 +50,8 @@ export class DatabaseNames {
   readonly pins: { pin: string; bytes: Buffer; prefix: Prefix }[];
   /** For keys that match no pin; null when they keep their names. */
   readonly rest: Prefix | null;
-  /** Goes before a name that starts with the marker, so that it reaches no other key. Null where none could be reached. */
-  readonly escape: Prefix | null;
+  /** Where `rest` is null, this goes before a name that starts with the marker, so it can reach no other key. */
+  readonly escape: Prefix;
   readonly backendDatabase: number;
   readonly #cluster: boolean;
 
@@ -63,7 +63,7 @@ export class DatabaseNames {
     const whole = layout.pinnedDatabases.includes(database);
     this.#cluster = layout.cluster;
     this.backendDatabase = layout.native ? database : 0;
-    this.escape = layout.native && !layout.cluster ? null : new Prefix(databasePrefix(inName), -1);
+    this.escape = new Prefix(databasePrefix(inName), -1);
     if (whole) this.rest = pinned(inName, tagOfPinnedDatabase(database));
     else this.rest = inName === 0 ? null : this.escape;
     this.pins = (whole ? [] : effectivePins(layout.pins)).map((pin) => ({
