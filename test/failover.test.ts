@@ -143,7 +143,7 @@ describe("a failover", () => {
     using client = await proxy.connect();
     const old = await isolatePrimary(cluster, 0);
     await cluster.primaries[0].call("SET", "b", "from the new primary");
-    await until(async () => (await client.call("GET", "b")) === "from the new primary");
+    await until(async () => (await client.pipeline(["GET b"]))[0] === "from the new primary");
 
     for (const node of cluster.nodes) if (node !== old) await node.kill();
     const asked = await old.calls("cluster|nodes");

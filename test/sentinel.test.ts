@@ -23,16 +23,22 @@ test("a failover on request loses no write, though the old primary would still a
 });
 
 test.if(FULL)("a failover after a crash is followed, and the old primary returns as a replica", async () => {
-  await using group = await startSentinels({ sentinels: 3, downAfter: 500 });
+  await using group = await startSentinels({ sentinels: 3 });
   await using proxy = await startProxy(group, { read_write_splitting: 1, backend_timeout: 15_000 });
   using client = await proxy.connect();
   const old = group.primary;
   await client.call("SET", "k", "value");
   await readsReach(group.nodes, client, "k");
 
+  const crash = async () => {
+    await group.failover({ kill: true });
+    // On a busy machine, impatient sentinels would go on to give up the new primary too.
+    for (const sentinel of group.sentinels)
+      await sentinel.call("SENTINEL", "SET", "main", "down-after-milliseconds", 5000);
+  };
   let counts;
   const reads = await underLoad(proxy, ["GET k"], async () => {
-    counts = (await underLoad(proxy, ["INCR n"], () => group.failover({ kill: true }))).flat();
+    counts = (await underLoad(proxy, ["INCR n"], crash)).flat();
   });
   expect([...new Set(reads.flat())]).toEqual(["value"]);
   for (const message of errorsIn(counts)) expect(message).toEndWith("may or may not have run");

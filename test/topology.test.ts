@@ -217,7 +217,10 @@ describe("a cluster that changes", () => {
     expect(await old.call("SET", "b", "lost")).toBe("OK");
     for (let i = 0; i < 3; i++)
       expect(primaryPorts((await control.refresh()).shards)).toEqual(portsOf(cluster.primaries));
-    for (const node of cluster.nodes) if (node !== old) await node.kill();
+    for (const node of cluster.nodes.filter((node) => node !== old)) {
+      await old.call("CLUSTER", "FORGET", await node.id());
+      await node.kill();
+    }
     for (let i = 0; i < 3; i++)
       expect(primaryPorts((await control.refresh()).shards)).toEqual(portsOf(cluster.primaries));
   });

@@ -1,4 +1,6 @@
+import { join } from "node:path";
 import { Control } from "../../src/backend/control/control.ts";
+import { freePort } from "../../src/cli/local/free-port.ts";
 import { defaultSettings } from "../../src/config/parameters.ts";
 import { log } from "../../src/metrics/log.ts";
 import { until } from "./until.ts";
@@ -34,10 +36,18 @@ export async function startControl(backend, parameters = {}, options = { wait: f
 export const primaryPorts = (shards) => shards.map(({ primary }) => primary.port);
 export const portsOf = (nodes) => nodes.map(({ port }) => port);
 
-/** The node stops listening to its peers but still serves clients, as behind a partition. Its replica takes over. */
+/**
+ * Cuts a primary off from the cluster bus, in both directions, while clients still reach it. Its replica takes over.
+ * It restarts on another bus port, with a record of its peers that points at a port where nothing listens.
+ */
 export async function isolatePrimary(cluster, index) {
   const { primary, replicas } = cluster.shards[index];
-  for (const node of cluster.nodes) if (node !== primary) await primary.call("CLUSTER", "FORGET", await node.id());
+  await primary.kill();
+  const record = Bun.file(join(primary.folder, "nodes.conf"));
+  await record.write((await record.text()).replaceAll(/@\d+/g, `@${await freePort()}`));
+  primary.busPort = await freePort();
+  await primary.start();
+  await until(async () => (await primary.call("CLUSTER", "INFO")).includes("cluster_state:ok"));
   await replicas[0].call("CLUSTER", "FAILOVER", "TAKEOVER");
   await cluster.promoted(index);
   return primary;
