@@ -1,6 +1,7 @@
 import { NO_REPLY, sequence } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
+import { monitorPolicies } from "../monitor/policies.ts";
 import { Access, alone, type Family, type Policy } from "../policy.ts";
 import { countPatterns, countSubscribers, listChannels } from "./introspection.ts";
 import { publishing } from "./publish.ts";
@@ -62,6 +63,7 @@ export const pubsubCommands: Family = {
     "pubsub|numsub": alone((invocation) => countSubscribers("channel", invocation)),
     "pubsub|shardnumsub": alone((invocation) => countSubscribers("sharded", invocation)),
     "pubsub|numpat": alone(countPatterns),
+    ...monitorPolicies,
   },
   start: (proxy) => tallyOf(proxy).start(),
 };

@@ -7,15 +7,14 @@ import type { Invocation } from "../invocation.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { askEveryShard, askShard, pairsOf, READ } from "../server/every-shard.ts";
 import type { Kind } from "./source.ts";
-import { isInternalChannel, slotOf, TAP_LABEL } from "./taps.ts";
+import { isTap, slotOf, TAP_LABEL } from "./taps.ts";
 
 const LIST_TAPS = ["PUBSUB", "CHANNELS", `${TAP_LABEL}*`];
 
 export async function listChannels(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
   const replies = await askEveryShard(proxy.backend, args);
   const names = new Set(replies.flatMap((reply) => reply.value() as string[]));
-  const hidesTaps = kind === "channel" && !proxy.mapping.transparent;
-  return array([...names].filter((name) => !(hidesTaps && isInternalChannel(name))));
+  return array([...names].filter((name) => kind === "sharded" || !isTap(name)));
 }
 
 export async function countSubscribers(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
@@ -33,12 +32,12 @@ export async function countSubscribers(kind: Kind, { proxy, args }: Invocation):
   return array(channels.flatMap((channel) => [channel, counts.get(channel) ?? 0]));
 }
 
-async function patternsOn({ backend, mapping }: ProxyContext, shard: Shard): Promise<number> {
+async function patternsOn({ backend }: ProxyContext, shard: Shard): Promise<number> {
   const [patterns, taps] = await Promise.all([
     askShard(backend, shard, ["PUBSUB", "NUMPAT"]),
-    mapping.transparent ? null : askShard(backend, shard, LIST_TAPS),
+    askShard(backend, shard, LIST_TAPS),
   ]);
-  return Math.max(0, patterns.integer - (taps?.elements().length ?? 0));
+  return Math.max(0, patterns.integer - taps.elements().length);
 }
 
 /** Every primary has every pattern, except for a moment after it has come up. */

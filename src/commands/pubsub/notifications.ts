@@ -1,6 +1,6 @@
 // Keyspace notifications, between the form in which a node sends them and the form that a client knows.
 import type { Mapping } from "../../keyspace/mapping.ts";
-import { MARKER } from "../../keyspace/stored-names.ts";
+import { PUBLISHED } from "../../keyspace/published-mark.ts";
 import { bulk } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Message } from "./source.ts";
@@ -8,12 +8,6 @@ import type { Message } from "./source.ts";
 export type Space = "keyspace" | "keyevent";
 
 const HEAD = /^__(keyspace|keyevent)@(0|[1-9]\d{0,8})__:/;
-
-/**
- * Goes before what a client publishes on a channel where nodes send notifications. Every node repeats such a message,
- * and it holds no stored name, so it must be told apart from theirs.
- */
-export const PUBLISHED = `${MARKER}m:`;
 
 export function headOf(space: Space, database: number): string {
   return `__${space}@${database}__:`;
@@ -25,9 +19,9 @@ export function splitChannel(channel: string): { space: Space; database: number;
   return match && { space: match[1] as Space, database: Number(match[2]), rest: channel.slice(match[0].length) };
 }
 
-/** Whether nodes send notifications on this channel that the proxy has to merge or translate. */
-export function carriesNotifications({ transparent, layout }: Mapping, channel: string): boolean {
-  const split = transparent ? null : splitChannel(channel);
+/** Whether nodes send notifications on this channel. */
+export function carriesNotifications({ layout }: Mapping, channel: string): boolean {
+  const split = splitChannel(channel);
   return split !== null && (layout.native || split.database === 0);
 }
 
@@ -42,9 +36,10 @@ export function isNotification(mapping: Mapping, { kind, channel, payload }: Mes
 /** The message as a standalone would have sent it, or null for a key that no client can reach. */
 export function inUserForm(mapping: Mapping, message: Message): Message | null {
   const { kind, channel, payload } = message;
-  const split = kind !== "sharded" && carriesNotifications(mapping, channel) ? splitChannel(channel) : null;
+  const split = kind === "sharded" ? null : splitChannel(channel);
   if (split === null) return message;
   if (isMarked(payload)) return { ...message, payload: bulk(payload.payload.subarray(PUBLISHED.length)) };
+  if (!carriesNotifications(mapping, channel)) return message;
   const { space, database, rest } = split;
   const visible = mapping.visible(database, space === "keyspace" ? rest : payload.text);
   if (visible === null) return null;

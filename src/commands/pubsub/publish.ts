@@ -1,17 +1,18 @@
+import { PUBLISHED } from "../../keyspace/published-mark.ts";
 import { integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { sendPlan } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import { countTapsHearing } from "./introspection.ts";
-import { carriesNotifications, PUBLISHED } from "./notifications.ts";
+import { carriesNotifications } from "./notifications.ts";
 import type { Kind } from "./source.ts";
 import { slotOf } from "./taps.ts";
 
 function planOf(kind: Kind, { proxy, args }: Invocation): Plan {
   const [name, channel, payload] = args;
   const slot = slotOf(proxy.mapping, kind, channel);
-  if (kind === "sharded" || !carriesNotifications(proxy.mapping, channel)) {
+  if (kind === "sharded" || proxy.mapping.transparent || !carriesNotifications(proxy.mapping, channel)) {
     return { parts: [{ slot, args, flags: 0 }], merge: ([reply]) => reply };
   }
   return {

@@ -21,9 +21,11 @@ interface Step {
   accepts: ((character: string) => boolean) | null;
 }
 
-export function isInternalChannel(channel: string): boolean {
-  const split = splitChannel(channel);
-  return channel.startsWith(TAP_LABEL) || (split?.space === "keyspace" && split.rest.startsWith(MARKER));
+/** Whether a channel or a pattern is the proxy's own. */
+export function isTap(name: string): boolean {
+  const split = splitChannel(name);
+  if (split !== null) return split.space === "keyspace" && split.rest.startsWith(MARKER);
+  return name.startsWith(TAP_LABEL) || name.startsWith(UNDERSCORE);
 }
 
 /** `pattern` starts with an underscore. */
@@ -96,9 +98,10 @@ function patternTaps(mapping: Mapping, pattern: string, space: Space): string[] 
   return [...databasesAt].flatMap(([at, [database, ...others]]) => {
     const rest = pattern.slice(at);
     if (space === "keyevent") return headOf(space, 0) + rest;
-    if (others.length > 0) return `__keyspace@*__:${MARKER}*${rest}`;
+    const prefixes = [database, ...others].flatMap((each) => prefixesFor(mapping, each, rest));
+    if (others.length > 0 && prefixes.length > 0) return `__keyspace@*__:${MARKER}*${rest}`;
     const head = headOf(space, native ? database : 0);
-    return prefixesFor(mapping, database, rest).map((prefix) => head + escapeGlob(prefix) + rest);
+    return prefixes.map((prefix) => head + escapeGlob(prefix) + rest);
   });
 }
 
@@ -110,7 +113,7 @@ export function slotOf(mapping: Mapping, kind: Kind, channel: string): number {
 export function sourcesFor(mapping: Mapping, kind: Kind, name: string): Source[] {
   const everywhere = kind === "pattern" || (kind === "channel" && carriesNotifications(mapping, name));
   const own = sourceOf(kind, name, everywhere ? EVERYWHERE : slotOf(mapping, kind, name));
-  if (mapping.transparent || kind === "sharded") return [own];
+  if (kind === "sharded") return [own];
   if (kind === "channel") return [own, ...channelTaps(mapping, name)];
   const taps = [...patternTaps(mapping, name, "keyspace"), ...patternTaps(mapping, name, "keyevent")];
   return [own, ...taps.flatMap(patternTap)];
