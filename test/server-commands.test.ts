@@ -28,6 +28,7 @@ describe.each(backends)("$name", (backend) => {
         "CLUSTER KEYSLOT a",
         "CLUSTER HELP",
         "CLUSTER NO",
+        "CLUSTERSCAN 0",
         "READONLY",
         "READWRITE",
         "ASKING",

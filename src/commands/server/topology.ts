@@ -32,6 +32,7 @@ export const topologyCommands: Policies = {
     (invocation) => (valkeySince(invocation, "9.1.0") ? integer(slotOf(invocation.args[2])) : NO_CLUSTER),
     AS_STANDALONE,
   ),
+  clusterscan: noCluster,
   asking: noCluster,
   readonly: readMode,
   readwrite: readMode,
