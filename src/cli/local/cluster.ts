@@ -36,10 +36,11 @@ export async function startEmpty(server: LocalServer): Promise<void> {
 async function startPrimary(server: LocalServer, slots: string, epoch: number): Promise<void> {
   const [id, placeholder] = [randomBytes(20).toString("hex"), randomBytes(20).toString("hex")];
   const silent = await freePort();
+  // Valkey crashes on SPUBLISH if a node was loaded without a shard id.
   await Bun.write(
     join(server.folder, "nodes.conf"),
-    `${placeholder} ${server.host}:${silent}@${silent} master - 0 0 ${epoch} disconnected ${slots}\n` +
-      `${id} :0@0 myself,slave ${placeholder} 0 0 0 connected\n` +
+    `${placeholder} ${server.host}:${silent}@${silent},,shard-id=${id} master - 0 0 ${epoch} disconnected ${slots}\n` +
+      `${id} :0@0,,shard-id=${id} myself,slave ${placeholder} 0 0 0 connected\n` +
       `vars currentEpoch ${epoch} lastVoteEpoch 0\n`,
   );
   await startEmpty(server);
