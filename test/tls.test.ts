@@ -195,7 +195,7 @@ describe("backends", () => {
     expect(await server.call("GET", "a")).toBe("1");
   });
 
-  test.todo("it shows its own certificate, and SIGHUP renews that and the authority", async () => {
+  test("it shows its own certificate, and SIGHUP renews that and the authority", async () => {
     const files = await copyOf(ours);
     await using server = await startStandalone({ tls: ours });
     await server.call("CONFIG", "SET", "tls-auth-clients", "yes");

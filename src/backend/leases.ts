@@ -1,4 +1,5 @@
 import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
+import { clientSockets } from "../metrics/sockets.ts";
 import { ErrorReply, error } from "../resp/replies.ts";
 import type { Protocol } from "../resp/reply.ts";
 import { Topic } from "../threads/topic.ts";
@@ -29,13 +30,16 @@ function reserveOf(node: Node): number {
 /** Private links for clients, pooled, and capped for each shard over all workers. */
 export class Leases {
   readonly #backend: Backend;
+  /** What the open-file limit leaves for clients and their links. */
+  readonly #sockets: number;
   /** The cell that counts each leased link. */
   readonly #leased = new Map<PrivateLink, number>();
   readonly #gates = new WeakMap<Node, Gate>();
   #idle: PrivateLink[] = [];
   #stale = new Set<PrivateLink>();
 
-  constructor(backend: Backend) {
+  constructor(backend: Backend, sockets: number) {
+    this.#sockets = sockets;
     this.#backend = backend;
     setInterval(() => this.#closeStale(), IDLE_MS);
     closeIdle.serve((shardIndex) => this.#closeIdle(shardIndex));
@@ -103,6 +107,10 @@ export class Leases {
     if (counters.total(cell) > cap) {
       counters.add(cell, -1);
       throw refusal(node, cap === room ? "its maxclients" : `max_backend_connections (${cap})`);
+    }
+    if (clientSockets(counters, this.#backend.shards.length) > this.#sockets) {
+      counters.add(cell, -1);
+      throw refusal(node, "the proxy's open-file limit");
     }
     const link = new PrivateLink(this.#backend, node, { protocol, database });
     link.ended.then(() => {

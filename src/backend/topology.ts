@@ -1,6 +1,6 @@
 /** What the main thread knows of the backend. It is plain data, so that it can be posted to the workers. */
 export interface Topology {
-  /** Grows whenever a primary, a slot's owner or the list of nodes changes, but not when only health does. */
+  /** Grows with any change but one of a replica's health. */
   version: number;
   /** False for a standalone group, which is one shard that owns every slot. */
   cluster: boolean;

@@ -1,4 +1,5 @@
 // Changes to a running proxy's settings, by CONFIG SET and by SIGHUP.
+import type { Control } from "../backend/control/control.ts";
 import { backendCertificatesChanged, settingsChanged } from "../config/changes.ts";
 import { checkTogether } from "../config/load.ts";
 import { type ParameterName, parameters, type Settings } from "../config/parameters.ts";
@@ -14,12 +15,14 @@ export class LiveSettings {
   /** What the workers have been given, and so what a new one must get. */
   readonly certificates: { listenerTls: TlsOptions | undefined; backendTls: TlsOptions | undefined };
   readonly #inForce: Settings;
+  readonly #control: Control;
   /** As the flags, the environment and the file gave them, for each parameter when it was last applied. */
   readonly #loaded: Settings;
   readonly #mostClients: number;
 
   /** `inForce` is changed in place, as the main thread's parts read it at each use. */
-  constructor(inForce: Settings, mostClients: number) {
+  constructor(inForce: Settings, mostClients: number, control: Control) {
+    this.#control = control;
     this.#inForce = inForce;
     this.#loaded = structuredClone(inForce);
     this.#mostClients = mostClients;
@@ -63,7 +66,10 @@ export class LiveSettings {
     if (loaded.maxclients !== undefined) loaded.maxclients = this.#fitting(loaded.maxclients);
     await this.change(loaded);
     if (listener) await certificatesChanged.askWorkers(listener);
-    if (backend) await backendCertificatesChanged.askWorkers(backend);
+    if (backend) {
+      this.#control.renewCertificates(backend);
+      await backendCertificatesChanged.askWorkers(backend);
+    }
     const renewed = [listener && "certificates", backend && "backend certificates"].filter(Boolean);
     this.#report([...Object.keys(loaded), ...renewed], next);
   }

@@ -45,7 +45,7 @@ async function start(settings: Settings, status: Status, signal: AbortSignal): P
   keeper.watch((state) => void recordChanged.askWorkers(state));
 
   const sockets = socketBudget(settings.workers, control.topology);
-  const live = new LiveSettings(settings, mostClients(sockets));
+  const live = new LiveSettings(settings, mostClients(sockets), control);
   const fixed = {
     startedAt: status.startedAt,
     commands,

@@ -12,7 +12,7 @@ import { PinSuggestions } from "../commands/cross-slot-refusal.ts";
 import { families, policies } from "../commands/families.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { parseBackends } from "../config/backend-url.ts";
-import { settingsChanged } from "../config/changes.ts";
+import { backendCertificatesChanged, settingsChanged } from "../config/changes.ts";
 import { Mapping } from "../keyspace/mapping.ts";
 import { RecordView } from "../keyspace/record-view.ts";
 import { Counters } from "../metrics/counters.ts";
@@ -44,7 +44,7 @@ function buildContext(start: WorkerStart, workerIndex: number): ProxyContext {
     facts,
     counters,
     backend,
-    leases: new Leases(backend),
+    leases: new Leases(backend, start.admission.sockets),
     keyWatch,
     mapping,
     cache: new QueryCache(start.cacheMemory, settings, keyWatch, counters),
@@ -78,7 +78,12 @@ export async function runWorker(index: number): Promise<void> {
   enforceLimits(proxy);
 
   topologyChanged.serve((topology) => proxy.backend.apply(topology));
-  certificatesChanged.serve((tls) => void listener.listen(settings.port, tls));
+  certificatesChanged.serve((tls) => {
+    // A worker that is still starting would otherwise go on to listen with the former ones.
+    start.listenerTls = tls;
+    listener.listen(settings.port, tls);
+  });
+  backendCertificatesChanged.serve((tls) => void Object.assign(start.backendTls ?? {}, tls));
   settingsChanged.serve((changes) => {
     Object.assign(settings, changes);
     log.level = settings.log_level;

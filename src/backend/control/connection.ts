@@ -24,18 +24,22 @@ const CLOSED_MESSAGE = "Connection is closed.";
  */
 export class Connection extends Redis {
   readonly #address: string;
+  /** Read at each opening, as certificates are renewed in place. */
+  readonly #tls: () => ConnectionOptions | undefined;
   #cause: Error | undefined;
   #opening: Promise<void> = Promise.resolve();
   #retired = false;
 
   /** `silenceMs` is how long the server may owe a reply without sending a byte. */
   constructor({ host, port }: Address, access: Access, silenceMs: number, database = 0) {
+    const tls = (): ConnectionOptions | undefined =>
+      access.tls && { servername: port === 0 || isIP(host) ? undefined : host, ...access.tls };
     super({
       ...(port === 0 ? { path: host } : { host, port }),
       // With a user name, AUTH also succeeds on a server that has no password, as HELLO does on the data path.
       username: access.username || (access.password ? "default" : undefined),
       password: access.password,
-      tls: access.tls && { servername: port === 0 || isIP(host) ? undefined : host, ...access.tls },
+      tls: tls(),
       db: database,
       protocol: 2,
       lazyConnect: true,
@@ -50,6 +54,7 @@ export class Connection extends Redis {
       disconnectTimeout: 0,
     });
     this.#address = addressOf({ host, port });
+    this.#tls = tls;
     this.on("error", (error: Error) => {
       this.#cause ??= error;
       // After a refused SELECT, ioredis would carry on in database 0.
@@ -65,6 +70,11 @@ export class Connection extends Redis {
       this.#opening = this.connect().catch((error: Error) => Promise.reject(this.#explain(error)));
     }
     return this.#opening;
+  }
+
+  override connect(): Promise<void> {
+    this.options.tls = this.#tls();
+    return super.connect();
   }
 
   override sendCommand(command: Command, stream?: Parameters<Redis["sendCommand"]>[1]): unknown {

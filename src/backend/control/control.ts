@@ -2,7 +2,7 @@ import { setTimeout as pause } from "node:timers/promises";
 import type { Redis } from "ioredis";
 import { type BackendTarget, parseBackends } from "../../config/backend-url.ts";
 import type { Settings } from "../../config/parameters.ts";
-import { backendTls } from "../../config/tls.ts";
+import { backendTls, type TlsOptions } from "../../config/tls.ts";
 import { log } from "../../metrics/log.ts";
 import type { NodeView, Topology } from "../topology.ts";
 import { Caller } from "./caller.ts";
@@ -106,6 +106,11 @@ export class Control {
    */
   call(slot: number, database: number, args: (string | Buffer | number)[]): Promise<unknown> {
     return this.#caller.call(slot, database, args);
+  }
+
+  /** For the connections that are made from now on. */
+  renewCertificates(tls: TlsOptions): void {
+    Object.assign(this.#peers.access.tls ?? {}, tls);
   }
 
   close(): void {

@@ -132,7 +132,9 @@ async function set({ proxy, args }: Invocation): Promise<Reply> {
     }
   }
   if (passed.length > 0) await setOnEveryNode(proxy.backend, passed);
-  if (Object.keys(own).length > 0) await changeSettings.askMain(own);
+  if (Object.keys(own).length > 0) {
+    await changeSettings.askMain(own).catch((cause: Error) => Promise.reject(failure("maxclients", cause.message)));
+  }
   for (const name of Object.keys(own)) unsaved(proxy).add(name);
   if (passed.some(([name]) => name.toLowerCase() === BULK_LIMIT)) await followBulkLimit(proxy.backend);
   return OK;
