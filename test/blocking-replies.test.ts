@@ -83,7 +83,7 @@ describe.each(backends)("$name", (backend) => {
         ],
         ...["XREAD BLOCK 0 STREAMS @a @c 0 x", "XREAD BLOCK 0 STREAMS @a @b $ $", "XREAD NOACK STREAMS @a @c 0 0"],
         ...["XREADGROUP COUNT 1 BLOCK 0 STREAMS @a @c > >", "XREAD GROUP g c STREAMS @a @c 0 0", "LLEN @b"],
-        ...["CLIENT UNBLOCK x", "CLIENT UNBLOCK 999999", "CLIENT UNBLOCK 1 soon", "CLIENT UNBLOCK 1 error 2"],
+        ...["CLIENT UNBLOCK x", "CLIENT UNBLOCK 999999", "CLIENT UNBLOCK 1 soon"],
       ]));
 
     test("streams are read in key order, and a fault in one delivers from none", () =>

@@ -131,14 +131,15 @@ export async function blockOnLease(
     const attempt = new Attempt(invocation, wait, link, asking);
     current = attempt;
     const reply = await attempt.send(accepted ? withTimeout(args, timeout, wait.remainingMs) : args);
-    current = null;
     accepted ||= attempt.blocked;
     if (isDemotion(reply)) link.close();
     leases.release(link);
 
-    if (attempt.recalled && reply.isNull) return wait.interruption ?? START_OVER;
     const repeatable = isOutcomeUnknown(reply) && !command.writes;
-    if (!(repeatable || isDemotion(reply) || turnedAway(reply) || parseRedirect(reply) !== null)) return reply;
+    const recalled = attempt.recalled && reply.isNull;
+    if (!(recalled || repeatable || isDemotion(reply) || turnedAway(reply) || parseRedirect(reply))) return reply;
+    // Only now that nothing has been taken may an interruption end the command by itself.
+    current = null;
     if (wait.interruption !== null) return wait.interruption;
     if (attempt.blocked && !(repeatable && wait.expired)) return START_OVER;
     return repeatable || isDemotion(reply) ? notRun(`lost the link to ${node.label}`) : reply;

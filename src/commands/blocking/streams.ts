@@ -1,6 +1,7 @@
 // XREAD and XREADGROUP, with or without BLOCK.
 import { MULTI_KEY, REPEATABLE } from "../../backend/call.ts";
 import { isNotRun, isOutcomeUnknown, outcomeUnknown } from "../../backend/failures.ts";
+import { reservedKey } from "../../keyspace/stored-names.ts";
 import { aggregate, error, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { refuseCrossSlot } from "../cross-slot-refusal.ts";
@@ -27,6 +28,8 @@ function interestOfGroup(group: string): Interest {
 export class StreamRead {
   readonly #invocation: Invocation;
   readonly #args: string[];
+  /** Where the options end. */
+  readonly #listAt: number;
   #timeout: TimeoutArgument | null = null;
   #group: string | null = null;
   #claims = false;
@@ -35,7 +38,8 @@ export class StreamRead {
     const args = invocation.storedArgs();
     this.#invocation = invocation;
     this.#args = args;
-    for (let at = 1; at < args.length - 1 && !isWord(args[at], "streams"); at++) {
+    let at = 1;
+    for (; at < args.length - 1 && !isWord(args[at], "streams"); at++) {
       if (isWord(args[at], "block")) this.#timeout = { index: ++at, unit: "milliseconds" };
       else if (isWord(args[at], "claim")) this.#claims = true;
       else if (isWord(args[at], "group")) {
@@ -43,13 +47,14 @@ export class StreamRead {
         at += 2;
       }
     }
+    this.#listAt = at;
   }
 
   /** For a read that neither blocks nor needs its groups checked first. */
   plan(inTransaction: boolean): Plan | null {
     const invocation = this.#invocation;
-    // Without keys it is malformed, and cannot block.
-    if (this.#timeout !== null && !inTransaction && invocation.keys.length > 0) return null;
+    if (invocation.keys.length === 0) return this.#malformed();
+    if (this.#timeout !== null && !inTransaction) return null;
     if (!invocation.spansSlots) return oneSlotPlan(invocation);
     if (this.#group !== null) return null;
     const groups = this.#bySlot();
@@ -74,6 +79,12 @@ export class StreamRead {
         : blockOnLease(invocation, wait, this.#args, timeout));
       return withUserNames(invocation, reply);
     });
+  }
+
+  /** Any node can say what is wrong, but some would first route an unbalanced list by its names, so they are replaced. */
+  #malformed(): Plan {
+    const args = this.#args.map((word, at) => (at > this.#listAt ? reservedKey(0, "absent") : word));
+    return { parts: [{ slot: 0, args, flags: 0 }], merge: ([reply]) => reply };
   }
 
   #idIndex(key: Key): number {
