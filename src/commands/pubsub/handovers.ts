@@ -1,5 +1,6 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Node } from "../../backend/node.ts";
+import { SLOT_COUNT } from "../../backend/slot.ts";
 import { perWorker } from "../proxy-context.ts";
 
 /** Shorter than the time for which a private link outlives its node's demotion. */
@@ -28,7 +29,7 @@ export class Handovers {
 
   constructor(backend: Backend) {
     this.#backend = backend;
-    this.#owners = backend.router.owners.slice();
+    this.#owners = Array.from({ length: SLOT_COUNT }, (_, slot) => backend.ownerOf(slot));
     backend.onTopologyChange(() => this.#review());
   }
 
@@ -50,8 +51,8 @@ export class Handovers {
 
   #review(): void {
     const begun: Handover[] = [];
-    this.#backend.router.owners.forEach((to, slot) => {
-      const from = this.#owners[slot];
+    this.#owners.forEach((from, slot) => {
+      const to = this.#backend.ownerOf(slot);
       if (to === null || to === from) return;
       this.#owners[slot] = to;
       if (from === null) return;
