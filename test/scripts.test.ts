@@ -115,14 +115,7 @@ describe.each(backends)("scripts on $name", (backend) => {
       ));
 
     test("an error that looks like a node's is the script's reply, and it runs once", () => {
-      const errors = [
-        "MOVED 15495 127.0.0.1:1",
-        "ASK 15495 :1",
-        "TRYAGAIN x",
-        "CLUSTERDOWN x",
-        "LOADING x",
-        "BUSY x",
-      ];
+      const errors = ["MOVED 15495 127.0.0.1:1", "ASK 15495 :1", "TRYAGAIN x", "CLUSTERDOWN x", "LOADING x", "BUSY x"];
       const returning = "redis.call('INCR', KEYS[1]) return {err = ARGV[1]}";
       return same(
         ...errors.map((text) => run(returning, ["a"], text)),
@@ -139,6 +132,7 @@ describe.each(backends)("scripts on $name", (backend) => {
         run("local ok = coroutine.resume(coroutine.create(function() redis.call('INCR', 'b') end)) return ok"),
         run("redis.call('PUBLISH', 'news', 'x') return redis.call('INCR', 'a')"),
         run("return redis.call('PUBLISH', 'news', 'x')"),
+        run("return redis.call('SPUBLISH', 'job:news', 'x')"),
         "MGET a b c",
       ));
 

@@ -125,7 +125,7 @@ local function keyless(code, name, argument, ...)
     return names
   elseif routing == "${Routing.tentative}" then stop("?")
   elseif routing == "${Routing.lookAhead}" then
-    channel = channel or tostring(argument)
+    channel = channel or name:lower() == "spublish" and slotOf(tostring(argument)) or tostring(argument)
     return 0
   end
   routing = "${Routing.fixed}"

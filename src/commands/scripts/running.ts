@@ -46,6 +46,12 @@ function malformedPlan({ args, proxy }: Invocation): Plan | null {
   return { parts: [{ slot: 0, args, flags: 0 }], merge: ([reply]) => reply };
 }
 
+/** Declared keys have been checked against the record. A script without any could use every key of its database. */
+function objectionTo({ proxy, keys, database }: Invocation): Reply | null {
+  const conflict = keys.length === 0 ? proxy.record.conflictOver(database) : null;
+  return conflict === null ? null : notRun(conflict);
+}
+
 function isUnknown(invocation: Invocation, script: Script | undefined): boolean {
   return script === undefined && bySha(invocation) && !invocation.proxy.mapping.transparent;
 }
@@ -104,7 +110,8 @@ export function planInBlock(invocation: Invocation, home = UNROUTED, atomic = tr
   const malformed = malformedPlan(invocation);
   if (malformed !== null) return malformed;
   const script = scriptOf(invocation);
-  if (isUnknown(invocation, script)) return { parts: [], merge: () => noScript(invocation.proxy) };
+  const objection = isUnknown(invocation, script) ? noScript(invocation.proxy) : objectionTo(invocation);
+  if (objection !== null) return { parts: [], merge: () => objection };
   const own = slotOf(invocation);
   const slot = own === UNROUTED ? home : own;
   if (slot === UNROUTED || invocation.spansSlots) return null;
@@ -138,6 +145,7 @@ export function scriptPolicy(writes: boolean): Policy {
     note: "all the keys that it uses must share a slot",
     access: Access.read,
     ...(writes && { writes }),
+    answer: objectionTo,
     plan,
     run,
     planInTransaction: (invocation) => planInBlock(invocation),

@@ -12,7 +12,7 @@ import { busyWatchOf } from "../scripts/busy.ts";
 import { preparationFor, runsScript } from "../scripts/running.ts";
 import { flightOf } from "../scripts/script-call.ts";
 import { Execution } from "./execution.ts";
-import { type Step, slotsOf, stepsOf, withScriptsAt } from "./steps.ts";
+import { endsWithItsBlock, type Step, slotsOf, stepsOf, withScriptsAt } from "./steps.ts";
 import { discardedBecauseOf, type Queued, Transaction } from "./transaction.ts";
 import { WATCH_NEEDS, Watch } from "./watch.ts";
 
@@ -134,11 +134,8 @@ function pipelined(exec: Invocation): Plan | null {
   if (!flightOf(session).empty || preparationFor(queued.map(({ invocation }) => invocation)) !== null) return null;
   const steps = stepsOf(queued);
   const [slot = 0, another] = slotsOf(steps);
-  // SCRIPT LOAD and FLUSH have effects after the block.
-  const simple = steps.every(
-    ({ kind, invocation }) => kind === "planned" && !invocation.command.name.startsWith("script|"),
-  );
-  if (!simple || another !== undefined || !session.admits(slot, MULTI_KEY | GUARDED)) return null;
+  if (!steps.every(endsWithItsBlock) || another !== undefined || !session.admits(slot, MULTI_KEY | GUARDED))
+    return null;
   exec.written = writtenBy(queued);
   return {
     parts: [],

@@ -44,8 +44,7 @@ function planOf({ invocation, policy }: Queued): Plan | null {
   // A part for a whole shard would not keep its place among the blocks of that shard's slots.
   if (keyless && proxy.mapping.layout.cluster && !PUBLISHES.has(command.name)) return null;
   const plan = policy.plan?.(invocation) ?? null;
-  // SCAN's cursors are the proxy's own.
-  if (plan !== null || !proxy.mapping.transparent || command.name === "scan") return plan;
+  if (plan !== null || !proxy.mapping.transparent) return plan;
   return keyless ? asSent(invocation) : oneSlotPlan(invocation);
 }
 
@@ -71,7 +70,8 @@ function stepOf(queued: Queued): Step {
   }
   try {
     const plan = planOf(queued);
-    return step(publishes ? "publish" : plan === null ? "alone" : "planned", plan);
+    if (publishes) return step("publish", plan);
+    return plan === null ? step(touchesData(command) ? "alone" : "aside") : step("planned", plan);
   } catch (thrown) {
     const failure = replyFor(thrown);
     return step(
@@ -79,6 +79,12 @@ function stepOf(queued: Queued): Step {
       settled(() => failure),
     );
   }
+}
+
+/** False when the step has effects of its own after the block, which the client's next command must wait for. */
+export function endsWithItsBlock({ kind, plan, invocation: { command } }: Step): boolean {
+  if (kind !== "planned" || command.name.startsWith("script|")) return false;
+  return ECHOES.has(command.name) || (plan as Plan).parts.length > 0;
 }
 
 /** The slots of the parts that go into blocks. */
