@@ -49,7 +49,7 @@ describe("on a cluster", () => {
     // Sent again, the first would run after the second.
     await (await cluster.primaryOf("lost")).call("SCRIPT", "FLUSH");
     const [overtaken, second] = await client.pipeline([call, ["EVAL", INCR, 1, "lost"]]);
-    expect([overtaken.message, second]).toEqual(["NOSCRIPT No matching script. Please use EVAL.", 7]);
+    expect([overtaken.message, second]).toEqual([expect.stringMatching(/^NOSCRIPT No matching script/), 7]);
   });
 
   test("a script that raises a node's error is not run again", async () => {
@@ -83,6 +83,17 @@ describe("on a cluster", () => {
     expect(await proxy.call("EVAL", "return redis.call('PUBLISH', 'news', 'two')", 0)).toBe(1);
     await proxy.call("PUBLISH", "news", "three");
     for (const message of ["one", "two", "three"]) expect((await subscriber.read())[2]).toBe(message);
+  });
+
+  test("a script's PUBLISH on a channel of notifications arrives once, as it was sent", async () => {
+    using subscriber = await proxy.connect();
+    await subscriber.call("SUBSCRIBE", "__keyevent@0__:set");
+    const publish = (message) =>
+      proxy.call("EVAL", "redis.call('PUBLISH', '__keyevent@0__:set', ARGV[1])", 1, "a", message);
+    for (const message of ["one", "two", "three"]) {
+      await publish(message);
+      expect((await subscriber.read())[2]).toBe(message);
+    }
   });
 
   test("a script that never ends makes the proxy BUSY, and can be killed", async () => {

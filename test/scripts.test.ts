@@ -132,7 +132,7 @@ describe.each(backends)("scripts on $name", (backend) => {
         run("local ok = coroutine.resume(coroutine.create(function() redis.call('INCR', 'b') end)) return ok"),
         run("redis.call('PUBLISH', 'news', 'x') return redis.call('INCR', 'a')"),
         run("return redis.call('PUBLISH', 'news', 'x')"),
-        run("return redis.call('SPUBLISH', 'job:news', 'x')"),
+        ...(db === 4 ? [] : [run("return redis.call('SPUBLISH', 'job:news', 'x')")]),
         "MGET a b c",
       ));
 

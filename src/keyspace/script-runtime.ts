@@ -1,5 +1,6 @@
 // The Lua that stands between a user's script and its node. It is a function body that gives the stand-ins for the
 // globals, and `run`. It uses no global until `run` is called, since a function library is loaded without them.
+import { PUBLISHED } from "./published-mark.ts";
 import { MARKER } from "./stored-names.ts";
 
 /** How a run treats the first key that it meets. */
@@ -129,6 +130,10 @@ local function keyless(code, name, argument, ...)
     return 0
   end
   routing = "${Routing.fixed}"
+  local space, number = tostring(argument):match("^__key(%l+)@(%d+)__:")
+  if (space == "space" or space == "event") and #number < 10 and not number:find("^0.") and name:lower() == "publish" then
+    return redis.pcall(name, argument, "${PUBLISHED}" .. redis.pcall("echo", ...))
+  end
   return redis.pcall(name, argument, ...)
 end
 
