@@ -1,0 +1,177 @@
+// The faults. Each undoes itself before it returns, and says what it does through `note`.
+import { until } from "../support/until.ts";
+import { TAGS } from "./operations.ts";
+import { BACKEND_TIMEOUT, parametersFor } from "./rig.ts";
+
+export const MODES = [false, true].flatMap((splitting) => [false, true].map((cache) => ({ cache, splitting })));
+
+const PATIENCE = { timeout: 60_000, interval: 20 };
+
+/** Waits until the replica holds all that the primary has run so far. */
+async function caughtUp({ primary, replicas: [replica] }) {
+  const { master_repl_offset: target, master_replid: history } = await primary.info("replication");
+  await until(async () => {
+    const info = await replica.info("replication");
+    return info.master_link_status === "up" && info.master_replid === history && info.slave_repl_offset >= target;
+  }, PATIENCE);
+}
+
+async function rejoin(cluster, shard) {
+  await cluster.settle();
+  await until(async () => (await shard.replicas[0].info("replication")).master_link_status === "up", PATIENCE);
+}
+
+async function moveSlot({ rig: { cluster }, random, note }) {
+  const tag = random.pick(TAGS);
+  const slot = await cluster.slotOf(tag);
+  const from = await cluster.ownerOf(slot);
+  const to = (from + random.between(1, 2)) % 3;
+  note(`move {${tag}} from shard ${from} to ${to}`);
+  const { source, move, finish } = await cluster.beginMove(slot, to);
+  const pause = random.pick([0, 40, 120, 350]);
+  for (let step = 0; step < 4; step++) {
+    await Bun.sleep(pause);
+    const keys = await source.call("CLUSTER", "GETKEYSINSLOT", slot, 100_000);
+    const some = keys.filter((key) => Bun.hash.crc32(key) % 4 === step);
+    if (some.length > 0) await move(...some);
+  }
+  await finish();
+  await cluster.settle();
+}
+
+async function failOver({ rig: { cluster }, random, note, elected }) {
+  // Redis 7.0 holds no second election for a node within four node timeouts.
+  const shard = random.shuffled(cluster.shards).find(({ replicas }) => !elected.has(replicas[0]));
+  if (shard === undefined) return;
+  const [replica] = shard.replicas;
+  const index = cluster.shards.indexOf(shard);
+  elected.add(replica);
+  await caughtUp(shard);
+  note(`fail shard ${index} over`);
+  await replica.call("CLUSTER", "FAILOVER");
+  await cluster.promoted(index);
+  await rejoin(cluster, shard);
+}
+
+/** The only faults that may lose writes. */
+function crash({ lagging = false, frozen = false }) {
+  return async ({ rig: { cluster }, random, note, history }) => {
+    const owners = await Promise.all(TAGS.map(async (tag) => cluster.ownerOf(await cluster.slotOf(tag))));
+    const index = random.pick(owners);
+    const shard = cluster.shards[index];
+    const [primary, replica] = [shard.primary, shard.replicas[0]];
+    const { process_id: pid } = await primary.info("server");
+    await caughtUp(shard);
+    const from = performance.now();
+    await caughtUp(shard);
+    if (lagging) {
+      await replica.call("CLIENT", "PAUSE", 60_000, "WRITE");
+      await Bun.sleep(50);
+    }
+    note(
+      `${frozen ? "freeze and replace" : "kill"} the primary of shard ${index}${lagging ? ", ahead of its replica" : ""}`,
+    );
+    if (frozen) {
+      primary.freeze();
+      await until(async () => (await Bun.file(`/proc/${pid}/stat`).text()).includes(") T "));
+    } else {
+      await primary.kill();
+    }
+    history.crashes.push({ tags: TAGS.filter((_, at) => owners[at] === index), from, to: performance.now() });
+    await Bun.sleep(random.pick([0, 200, 1.3 * BACKEND_TIMEOUT]));
+    await replica.call("CLUSTER", "FAILOVER", "TAKEOVER");
+    await replica.call("CLIENT", "UNPAUSE");
+    await cluster.promoted(index);
+    if (frozen) await Bun.sleep(700);
+    await primary.kill();
+    await cluster.settle();
+    await primary.start();
+    await rejoin(cluster, shard);
+  };
+}
+
+function freeze(role, least, most) {
+  return async ({ rig: { cluster }, random, note }) => {
+    const index = random.below(3);
+    const node = role === "primary" ? cluster.shards[index].primary : cluster.shards[index].replicas[0];
+    const duration = random.between(least, most);
+    note(`freeze the ${role} of shard ${index} for ${duration} ms`);
+    node.freeze();
+    await Bun.sleep(duration);
+    node.thaw();
+  };
+}
+
+async function killReplica({ rig: { cluster }, random, note }) {
+  const index = random.below(3);
+  const shard = cluster.shards[index];
+  note(`kill the replica of shard ${index}`);
+  await shard.replicas[0].restart();
+  await rejoin(cluster, shard);
+}
+
+/** A replica whose writes are paused still answers reads, from data that grows old. */
+async function lagReplicas({ rig: { cluster }, random, note }) {
+  const duration = random.between(300, 800);
+  note(`hold replication back for ${duration} ms`);
+  for (const { replicas } of cluster.shards) await replicas[0].call("CLIENT", "PAUSE", duration, "WRITE");
+  await Bun.sleep(duration);
+}
+
+async function cutMidReply({ rig, random, note }) {
+  // Within a value, between two writes' replies, and within a transaction.
+  const text = random.pick(["><", "\r\n:", "QUEUED"]);
+  const [node, relay] = random.pick([...rig.relays]);
+  note(`cut a link to port ${node.port} within the next ${JSON.stringify(text)}`);
+  await Promise.race([relay.cutMidReply(text), Bun.sleep(100)]);
+}
+
+function cutAll({ rig, random, note }) {
+  const [node, relay] = random.pick([...rig.relays]);
+  note(`cut all links to port ${node.port}`);
+  relay.cut();
+}
+
+async function delayReplies({ rig, random, note }) {
+  const [node, relay] = random.pick([...rig.relays]);
+  relay.delay = random.between(5, 60);
+  note(`delay the replies of port ${node.port} by ${relay.delay} ms`);
+  await Bun.sleep(400);
+  relay.delay = 0;
+}
+
+async function switchMode({ rig, random, note }) {
+  const proxy = await random.pick(rig.proxies);
+  const mode = MODES[(MODES.indexOf(proxy.mode) + 1) % MODES.length];
+  note(`set proxy ${proxy.id} to ${JSON.stringify(mode)}`);
+  proxy.mode = { cache: proxy.mode.cache || mode.cache, splitting: proxy.mode.splitting || mode.splitting };
+  await proxy.call("CONFIG", "SET", ...Object.entries(parametersFor(mode)).flat());
+  proxy.mode = mode;
+}
+
+async function killProxy({ rig, random, note }) {
+  const seat = random.below(2);
+  const proxy = await rig.proxies[seat];
+  note(`kill proxy ${proxy.id}`);
+  proxy.killed = true;
+  rig.proxies[seat] = proxy.kill().then(() => rig.startProxy(proxy.mode));
+  await rig.proxies[seat];
+}
+
+/** The decks are played at the same time, each one fault after another. */
+export const DECKS = [
+  [
+    ...Array(6).fill(moveSlot),
+    failOver,
+    failOver,
+    crash({}),
+    crash({ lagging: true }),
+    crash({ frozen: true }),
+    freeze("primary", 100, 0.7 * BACKEND_TIMEOUT),
+    freeze("primary", BACKEND_TIMEOUT, 1.6 * BACKEND_TIMEOUT),
+    freeze("replica", 300, 1.6 * BACKEND_TIMEOUT),
+    killReplica,
+    lagReplicas,
+  ],
+  [...Array(12).fill(cutMidReply), ...Array(3).fill([cutAll, delayReplies, switchMode]).flat(), killProxy],
+];
