@@ -66,7 +66,7 @@ describe.each(backends)("$name", (backend) => {
       "CLIENT GETNAME",
       "PUBLISH other x",
       "SELECT 1",
-      "NOSUCH",
+      "NOSUCH x",
       "GET",
       "PING",
       "PING x",

@@ -1,4 +1,4 @@
-import { NO_REPLY, sequence } from "../../resp/replies.ts";
+import { array, integer, NO_REPLY, sequence } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { monitorPolicies } from "../monitor/policies.ts";
@@ -48,6 +48,10 @@ function unsubscribing(kind: Kind): Policy {
   );
 }
 
+function listing(kind: Kind): Policy {
+  return alone(({ proxy, args }) => listChannels(proxy, kind, args).then(array));
+}
+
 export const pubsubCommands: Family = {
   policies: {
     subscribe: subscribing("channel"),
@@ -58,11 +62,11 @@ export const pubsubCommands: Family = {
     sunsubscribe: unsubscribing("sharded"),
     publish: publishing("channel", "messages keep their order within a channel, not between channels"),
     spublish: publishing("sharded", "messages keep their order within a channel, not between channels"),
-    "pubsub|channels": alone((invocation) => listChannels("channel", invocation)),
-    "pubsub|shardchannels": alone((invocation) => listChannels("sharded", invocation)),
+    "pubsub|channels": listing("channel"),
+    "pubsub|shardchannels": listing("sharded"),
     "pubsub|numsub": alone((invocation) => countSubscribers("channel", invocation)),
     "pubsub|shardnumsub": alone((invocation) => countSubscribers("sharded", invocation)),
-    "pubsub|numpat": alone(countPatterns),
+    "pubsub|numpat": alone(({ proxy }) => countPatterns(proxy).then(integer)),
     ...monitorPolicies,
   },
   start: (proxy) => tallyOf(proxy).start(),

@@ -10,7 +10,7 @@ import { Overlap } from "./overlap.ts";
 import { EVERYWHERE, type Message, type Source } from "./source.ts";
 
 const FIRST_RETRY_MS = 10;
-const LAST_RETRY_MS = 250;
+const LAST_RETRY_MS = 100;
 
 function isPrimary(node: Node): boolean {
   return node.shard.primary === node && !node.retired;

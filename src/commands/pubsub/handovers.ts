@@ -3,6 +3,8 @@ import type { Node } from "../../backend/node.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
 import { perWorker } from "../proxy-context.ts";
 
+/** Enough to connect and subscribe. */
+const SETTLE_MS = 50;
 /** Shorter than the time for which a private link outlives its node's demotion. */
 const OVERLAP_MS = 400;
 /** For how long after that the new node may still repeat what the old one has delivered. */
@@ -43,6 +45,13 @@ export class Handovers {
 
   ofSlot(slot: number): Handover | undefined {
     return this.#bySlot.get(slot);
+  }
+
+  /** How much longer subscribers get to reach the slot's new owner, before anything is published there. */
+  settlingMs(slot: number): number {
+    this.ownerOf(slot);
+    const handover = this.#bySlot.get(slot);
+    return handover === undefined ? 0 : Math.max(0, handover.startedAt + SETTLE_MS - performance.now());
   }
 
   failoverOf(node: Node): Handover | undefined {

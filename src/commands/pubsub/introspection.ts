@@ -1,7 +1,7 @@
 // PUBSUB. Nodes hold every proxy's subscriptions, so they are asked, and the taps are taken out of what they say.
 import type { Shard } from "../../backend/shard.ts";
 import { compileGlob } from "../../keyspace/glob.ts";
-import { array, integer, orThrow } from "../../resp/replies.ts";
+import { array, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import type { ProxyContext } from "../proxy-context.ts";
@@ -11,10 +11,10 @@ import { isTap, slotOf, TAP_LABEL } from "./taps.ts";
 
 const LIST_TAPS = ["PUBSUB", "CHANNELS", `${TAP_LABEL}*`];
 
-export async function listChannels(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
-  const replies = await askEveryShard(proxy.backend, args);
+export async function listChannels({ backend }: ProxyContext, kind: Kind, args: string[]): Promise<string[]> {
+  const replies = await askEveryShard(backend, args);
   const names = new Set(replies.flatMap((reply) => reply.value() as string[]));
-  return array([...names].filter((name) => kind === "sharded" || !isTap(name)));
+  return [...names].filter((name) => kind === "sharded" || !isTap(name));
 }
 
 export async function countSubscribers(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
@@ -41,11 +41,11 @@ async function patternsOn({ backend }: ProxyContext, shard: Shard): Promise<numb
 }
 
 /** Every primary has every pattern, except for a moment after it has come up. */
-export async function countPatterns({ proxy }: Invocation): Promise<Reply> {
+export async function countPatterns(proxy: ProxyContext): Promise<number> {
   const { shards } = proxy.backend;
   const up = shards.filter(({ primary }) => primary.downSince === 0);
   const counts = await Promise.all((up.length > 0 ? up : shards).map((shard) => patternsOn(proxy, shard)));
-  return integer(Math.max(...counts));
+  return Math.max(...counts);
 }
 
 /** How many of the receivers that the slot's owner counts for a channel are taps. The message is out, so none fails. */

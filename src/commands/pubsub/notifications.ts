@@ -22,7 +22,7 @@ export function splitChannel(channel: string): { space: Space; database: number;
 /** Whether nodes send notifications on this channel. */
 export function carriesNotifications({ layout }: Mapping, channel: string): boolean {
   const split = splitChannel(channel);
-  return split !== null && (layout.native || split.database === 0);
+  return split !== null && split.database < (layout.native ? layout.databases : 1);
 }
 
 function isMarked(payload: Reply): boolean {

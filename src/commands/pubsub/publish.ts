@@ -1,9 +1,11 @@
 import { PUBLISHED } from "../../keyspace/published-mark.ts";
+import { MARKER } from "../../keyspace/stored-names.ts";
 import { integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { sendPlan } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
+import { handoversOf } from "./handovers.ts";
 import { countTapsHearing } from "./introspection.ts";
 import { carriesNotifications } from "./notifications.ts";
 import type { Kind } from "./source.ts";
@@ -12,7 +14,9 @@ import { slotOf } from "./taps.ts";
 function planOf(kind: Kind, { proxy, args }: Invocation): Plan {
   const [name, channel, payload] = args;
   const slot = slotOf(proxy.mapping, kind, channel);
-  if (kind === "sharded" || proxy.mapping.transparent || !carriesNotifications(proxy.mapping, channel)) {
+  // One node repeats nothing, so there the mark is needed only for what would pass for a stored name.
+  const harmless = proxy.mapping.transparent && !channel.includes(MARKER) && !payload.startsWith(MARKER);
+  if (kind === "sharded" || harmless || !carriesNotifications(proxy.mapping, channel)) {
     return { parts: [{ slot, args, flags: 0 }], merge: ([reply]) => reply };
   }
   return {
@@ -28,10 +32,19 @@ export function publishing(kind: Kind, note: string): Policy {
     class: "exact",
     note,
     access: Access.write,
-    // A message often announces the writes before it, and those may be on their way to another shard.
-    plan: (invocation) =>
-      invocation.session.pendingWrites > 0 && invocation.proxy.facts.cluster ? null : planOf(kind, invocation),
-    run: (invocation) => new Promise<Reply>((resolve) => sendPlan(invocation, planOf(kind, invocation), resolve)),
+    plan: (invocation) => {
+      const { session, proxy } = invocation;
+      // A message often announces the writes before it, and those may be on their way to another shard.
+      if (session.pendingWrites > 0 && proxy.facts.cluster) return null;
+      const plan = planOf(kind, invocation);
+      return handoversOf(proxy).settlingMs(plan.parts[0].slot) > 0 ? null : plan;
+    },
+    run: async (invocation) => {
+      const plan = planOf(kind, invocation);
+      const settlingMs = handoversOf(invocation.proxy).settlingMs(plan.parts[0].slot);
+      if (settlingMs > 0) await Bun.sleep(settlingMs);
+      return new Promise<Reply>((resolve) => sendPlan(invocation, plan, resolve));
+    },
     planInTransaction: (invocation) => planOf(kind, invocation),
   };
 }
