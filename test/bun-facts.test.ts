@@ -151,6 +151,17 @@ describe("sockets", () => {
     peer.destroy();
   });
 
+  test("a listener can take over a copy of another's descriptor, and outlives it", async () => {
+    const libc = dlopen("libc.so.6", { dup: { args: ["i32"], returns: "i32" } });
+    const old = listen();
+    const peer = net.connect(old.port, hostname);
+    const socket = { data() {}, open: (accepted) => void accepted.write("new") };
+    using _heir = Bun.listen({ fd: libc.symbols.dup(old.fd), socket });
+    old.stop(false);
+    expect(String(await once(peer, "data"))).toBe("new");
+    peer.destroy();
+  });
+
   test("a Unix listener never takes over a file, and removes its own when it stops", async () => {
     await using box = new Sandbox();
     const options = { unix: join(box.folder, "socket"), socket: { data() {} } };

@@ -132,6 +132,30 @@ test("SIGHUP renews the certificate for new clients and new workers, and a broke
   expect(await replaced.call("PING")).toBe("PONG");
 });
 
+test("no client that connects while the certificate is renewed is lost", async () => {
+  const files = await copyOf(ours);
+  await using proxy = await startSecure({ tls_cert_file: files.cert, tls_key_file: files.key });
+  const tls = { ca: await Promise.all([ours, strangers].map(({ ca }) => Bun.file(ca).text())) };
+  const outcomes = new Set();
+  let renewing = true;
+  const churn = Array.from({ length: 16 }, async () => {
+    while (renewing)
+      outcomes.add(
+        await proxy
+          .connect({ tls })
+          .then((client) => client.call("QUIT"))
+          .catch(String),
+      );
+  });
+  for (const next of [strangers, ours, strangers, ours, strangers, ours]) {
+    await copyOf(next, files);
+    expect(await hangUp(proxy)).toContain('"changed":["certificates"]');
+  }
+  renewing = false;
+  await Promise.all(churn);
+  expect([...outcomes]).toEqual(["OK"]);
+});
+
 describe("backends", () => {
   const start = (url, parameters) => freePort().then((port) => runCli(flags({ backend: url, port, ...parameters })));
 

@@ -1,5 +1,5 @@
 import { dlopen } from "bun:ffi";
-import type { Socket, SocketHandler, SocketListener, TLSOptions } from "bun";
+import type { Socket, SocketHandler, SocketListener, TCPSocketListenOptions, TLSOptions } from "bun";
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { Count } from "../metrics/counters.ts";
 import { log, throttled } from "../metrics/log.ts";
@@ -13,7 +13,14 @@ const FULL = "-ERR max number of clients reached\r\n";
 /** A TLS client can be told that there is no room only after its handshake. Beyond this many, it is just closed. */
 const MAX_UNPLACED = 8;
 
+const LIBC = { listen: { args: ["i32", "i32"], returns: "i32" }, dup: { args: ["i32"], returns: "i32" } } as const;
+
 type Accepted = Client | undefined;
+
+/** Bun's types leave it out. */
+function descriptorOf(listener: SocketListener<Accepted>): number {
+  return (listener as unknown as { fd: number }).fd;
+}
 
 export interface Admission {
   /** The last client id given by any worker, in shared memory. */
@@ -56,13 +63,13 @@ export class Listener {
     if (this.#stopped) return;
     const { bind: hostname, unix_socket: unix } = this.#proxy.settings;
     const socket = tls === undefined ? this.#handlers() : this.#tlsHandlers(tls);
-    const options = { hostname, port, tls, socket, allowHalfOpen: true, reusePort: true };
-    const listener = Bun.listen<Accepted>(options);
-    if (process.platform === "linux") {
-      const libc = dlopen("libc.so.6", { listen: { args: ["i32", "i32"], returns: "i32" } });
-      libc.symbols.listen((listener as unknown as { fd: number }).fd, BACKLOG);
-      libc.close();
-    }
+    const libc = process.platform === "linux" ? dlopen("libc.so.6", LIBC) : null;
+    // The kernel's socket is handed on, as closing it would reset the connections that wait to be accepted.
+    const fd = this.#tcp === null ? undefined : libc?.symbols.dup(descriptorOf(this.#tcp));
+    const where = fd === undefined ? { hostname, port, reusePort: true } : { fd };
+    const listener = Bun.listen({ ...where, tls, socket, allowHalfOpen: true } as TCPSocketListenOptions<Accepted>);
+    libc?.symbols.listen(descriptorOf(listener), BACKLOG);
+    libc?.close();
     this.#tcp?.stop(false);
     this.#tcp = listener;
     // A Unix socket cannot be shared between threads.
