@@ -93,8 +93,8 @@ function reloadOnHangUp(started: Promise<[Running, LiveSettings]>, load: () => S
   process.on("SIGHUP", () => {
     last = last
       .then(async () => {
-        const [, live] = await started;
-        if (!signal.aborted) await live.reload(load());
+        const [, live] = await started.catch(() => []);
+        if (!signal.aborted) await live?.reload(load());
       })
       .catch((cause: Error) => log.error(`the configuration was not reloaded: ${cause.message}`));
   });

@@ -132,13 +132,17 @@ function pins({ suggestedPins }: Sample, width: number): Line[] {
   return table([["REFUSED", "SPLIT", "SUGGESTED PIN"], ...rows], (column) => column < 2, width);
 }
 
+function shortened(lines: Line[], most: number): Line[] {
+  if (lines.length <= most) return lines;
+  const hidden = lines.slice(most - 1);
+  const unwell = hidden.filter(({ style }) => style === "red" || style === "yellow").length;
+  const text = `… ${hidden.length} more${unwell > 0 ? `, ${unwell} not healthy` : ""}`;
+  return [...lines.slice(0, most - 1), { text, style: unwell > 0 ? "red" : "dim" }];
+}
+
 /** Shortens the longest sections first, so that a large cluster does not push the hot keys off the screen. */
 function fitted(sections: Line[][], height: number): Line[] {
-  const upTo = (most: number): Line[] =>
-    sections.flatMap((lines) => {
-      const rest: Line = { text: `… ${lines.length - most + 1} more`, style: "dim" };
-      return [BLANK, ...(lines.length > most ? [...lines.slice(0, most - 1), rest] : lines)];
-    });
+  const upTo = (most: number): Line[] => sections.flatMap((lines) => [BLANK, ...shortened(lines, most)]);
   let most = Math.min(height, Math.max(...sections.map((lines) => lines.length)));
   while (most > 3 && upTo(most).length > height) most--;
   return upTo(Math.max(3, most));

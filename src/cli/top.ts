@@ -86,7 +86,12 @@ async function watch(proxy: Connection, address: string, first: Sample): Promise
       before = now;
     } catch (cause) {
       before = null;
-      lines = () => [{ text: (cause as Error).message, style: "red" }, { text: "Trying again each second. q quits." }];
+      lines = () => [
+        ...Bun.wrapAnsi((cause as Error).message, process.stdout.columns || 80)
+          .split("\n")
+          .map((text): Line => ({ text, style: "red" })),
+        { text: "Trying again each second. q quits." },
+      ];
     }
   }
 }
