@@ -3,7 +3,6 @@ import referenceSlot from "cluster-key-slot";
 import { bench, do_not_optimize as keep, run, summary } from "mitata";
 import { slotOfBytes } from "../src/backend/slot.ts";
 import { Gather } from "../src/commands/mget.ts";
-import type { Session } from "../src/commands/session.ts";
 import { Mapping } from "../src/keyspace/mapping.ts";
 import { encodeCommand, Frame } from "../src/resp/frame.ts";
 import { ReplyReader } from "../src/resp/reply-reader.ts";
@@ -47,12 +46,11 @@ summary(() => {
 });
 
 const names = new Mapping({ databases: 256, native: false, cluster: true, pins: [], pinnedDatabases: [] }).names(0);
-const session = { names, lane: 0 } as Session;
 for (const count of [10, 100, 1000]) {
   const mget = encodeCommand(["MGET", ...keys(count)]);
   bench(`parse and split an MGET of ${count}`, () => {
     frame.parse(mget, 0, mget.length, MAX_COUNT, MAX_COUNT);
-    new Gather(session, frame).recycle();
+    Gather.of({ names }, frame).recycle();
   });
 }
 

@@ -13,7 +13,7 @@ export const GUARDED = 4;
 export const ANY_COPY = 8;
 /** It runs user code, which can return any error text after it has had effects. */
 export const SCRIPT = 16;
-/** It is a `Block`. */
+/** It draws several replies, and is an `Absorbing`. */
 export const BLOCK = 32;
 /** It was sent to a replica, and falls back to the primary. */
 export const ON_REPLICA = 64;
@@ -103,6 +103,11 @@ export class CommandCall extends Call {
   }
 }
 
+export interface Absorbing extends Call {
+  /** Offered each reply first. Returns false for the last one, which then goes to `onReply`. */
+  absorb(reply: Reply): boolean;
+}
+
 export interface BlockResult {
   /** EXEC's reply, or the failure that kept it from arriving. */
   reply: Reply;
@@ -111,7 +116,7 @@ export interface BlockResult {
 }
 
 /** MULTI, some commands and EXEC, written in one piece so that they can share a link with other clients. */
-export class Block extends CommandCall {
+export class Block extends CommandCall implements Absorbing {
   queueError: Reply | null = null;
   readonly #interimReplies: number;
   #awaited = 0;

@@ -4,7 +4,7 @@ import { type Argument, encodeCommand } from "../resp/frame.ts";
 import { Outbox } from "../resp/outbox.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ReplyReader } from "../resp/reply-reader.ts";
-import { BLOCK, type Block, type Call } from "./call.ts";
+import { type Absorbing, BLOCK, type Call } from "./call.ts";
 
 const PUSH = 0x3e;
 const KEEPALIVE_MS = 15_000;
@@ -115,7 +115,7 @@ export class Link {
       if (!this.#owner.onUnrequested(reply)) this.close("the node sent a reply that nobody asked for");
       return;
     }
-    if ((call.flags & BLOCK) !== 0 && (call as Block).absorb(reply)) return;
+    if ((call.flags & BLOCK) !== 0 && (call as Absorbing).absorb(reply)) return;
     // Remove it first: the callback may send on this link, or close it.
     this.#first = call.nextOnLink;
     if (this.#first === null) this.#last = null;

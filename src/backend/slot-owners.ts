@@ -17,15 +17,6 @@ export class SlotOwners {
     return this.#byRun[slot >> RUN_BITS] ?? this.#bySlot[slot];
   }
 
-  /** A copy of the whole table. */
-  slice(): (Node | null)[] {
-    return this.#bySlot.slice();
-  }
-
-  forEach(visit: (owner: Node | null, slot: number) => void): void {
-    this.#bySlot.forEach(visit);
-  }
-
   set(slot: number, owner: Node | null): void {
     this.#bySlot[slot] = owner;
     const first = slot & ~(RUN - 1);

@@ -3,9 +3,10 @@ export const SLOT_COUNT = 16384;
 const OPEN_BRACE = 0x7b;
 const CLOSE_BRACE = 0x7d;
 
-const CRC_TABLE = Uint16Array.from({ length: 256 }, (_, byte) => {
-  let crc = byte << 8;
-  for (let bit = 0; bit < 8; bit++) crc = crc & 0x8000 ? (crc << 1) ^ 0x1021 : crc << 1;
+/** At `256 * n + byte`, the CRC of that byte and then n zeros. Four steps at once do not wait for each other. */
+const CRC_TABLE = Uint16Array.from({ length: 4 * 256 }, (_, index) => {
+  let crc = (index & 0xff) << 8;
+  for (let bit = 8 + 8 * (index >> 8); bit > 0; bit--) crc = (crc & 0x8000 ? (crc << 1) ^ 0x1021 : crc << 1) & 0xffff;
   return crc;
 });
 
@@ -18,7 +19,16 @@ export function crc16(bytes: Uint8Array, start = 0, end = bytes.length): number 
 
 export function slotOfBytes(bytes: Uint8Array, start: number, end: number): number {
   let crc = 0;
-  for (let at = start; at < end; at++) {
+  let at = start;
+  for (; at + 4 <= end; at += 4) {
+    const a = bytes[at];
+    const b = bytes[at + 1];
+    const c = bytes[at + 2];
+    const d = bytes[at + 3];
+    if (a === OPEN_BRACE || b === OPEN_BRACE || c === OPEN_BRACE || d === OPEN_BRACE) break;
+    crc = CRC_TABLE[768 + ((crc >> 8) ^ a)] ^ CRC_TABLE[512 + ((crc & 0xff) ^ b)] ^ CRC_TABLE[256 + c] ^ CRC_TABLE[d];
+  }
+  for (; at < end; at++) {
     const byte = bytes[at];
     if (byte === OPEN_BRACE) return slotOfBraced(bytes, start, at, end);
     crc = ((crc << 8) & 0xffff) ^ CRC_TABLE[(crc >> 8) ^ byte];

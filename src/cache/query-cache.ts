@@ -1,7 +1,7 @@
 import type { KeyWatch } from "../backend/key-watch.ts";
 import type { Settings } from "../config/parameters.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
-import { Reply } from "../resp/reply.ts";
+import type { Reply } from "../resp/reply.ts";
 import { turnMillis } from "../resp/turn.ts";
 import { Entry, type Query } from "./entry.ts";
 import { Lru } from "./lru.ts";
@@ -136,13 +136,14 @@ export class QueryCache {
     if (reply.isError || reply.size > LARGEST_REPLY || !this.#isFresh(entry)) {
       this.drop(entry);
     } else if (this.#remove(entry)) {
-      entry.reply = Reply.joined(reply, []).detach();
+      entry.reply = reply.copy();
       entry.weight += reply.size;
       this.#counters.add(Count.cache_stores_total);
       this.#counters.add(Count.cache_entries);
       this.#admit(entry);
+      reply.release();
     }
-    for (const waiter of waiters) waiter.onReply(reply);
+    for (const waiter of waiters) waiter.onReply(entry.reply ?? reply);
   }
 
   #admit(entry: Entry): void {

@@ -93,7 +93,8 @@ export async function runWorker(index: number): Promise<void> {
   drain.serve(async () => {
     listener.stop();
     for (const client of clientsOf(proxy)) client.drain();
-    while (clientsOf(proxy).some((client) => client.lingeringSince === 0)) await Bun.sleep(5);
+    // Also for those that only linger: at exit the kernel would reset one that still sends, and drop its last replies.
+    while (proxy.sessions.size > 0) await Bun.sleep(5);
   });
 
   await askToListen.askMain();

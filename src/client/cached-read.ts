@@ -5,7 +5,7 @@ import { hashBytes, hashKey } from "../cache/key-hash.ts";
 import type { Command } from "../commands/command.ts";
 import { Invocation } from "../commands/invocation.ts";
 import type { Plan, Policy } from "../commands/policy.ts";
-import { Request } from "../commands/request.ts";
+import { FORWARDED, Request } from "../commands/request.ts";
 import type { Session } from "../commands/session.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
 import { Count } from "../metrics/counters.ts";
@@ -99,9 +99,10 @@ function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
 }
 
 /** Must come before the write's reply is delivered, whatever that reply is. */
-export function noteForwardedWrite({ origin, bytes, keyStart, keyEnd }: Request): void {
+export function noteForwardedWrite({ origin, flags, bytes, keyStart, keyEnd }: Request): void {
   const { cache, settings } = origin.proxy;
-  if (settings.query_cache_enabled && keyEnd > 0) cache.versions.raise(hashBytes(bytes, keyStart, keyEnd));
+  if (settings.query_cache_enabled && (flags & FORWARDED) !== 0)
+    cache.versions.raise(hashBytes(bytes, keyStart, keyEnd));
 }
 
 /** The same for a command that was interpreted. */

@@ -6,7 +6,7 @@ import { perform, replyFor, sendPlan } from "../commands/execute.ts";
 import { Invocation } from "../commands/invocation.ts";
 import { Gather } from "../commands/mget.ts";
 import type { Plan } from "../commands/policy.ts";
-import { BARRIER, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, FORWARDED, Request, SILENT, WRITES } from "../commands/request.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -57,7 +57,7 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
     }
     countRead(session, frame, 1);
   }
-  const request = Request.pooled(session, command.id, slot, flags, frame);
+  const request = Request.pooled(session, command.id, slot, flags | FORWARDED, frame);
   request.keyStart = keyStart;
   request.keyEnd = keyEnd;
   request.prefix = prefix;
@@ -72,13 +72,15 @@ function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
     ? readThroughCache(queue, command, frame, frame.count - 1, NO_SLOT)
     : null;
   if (outcome !== null) return outcome;
-  const mget = new Gather(session, frame);
-  const { reads } = mget;
-  for (let i = 0; i < reads.length; i++) if (!session.admits(reads[i].slot, reads[i].flags)) return false;
+  if (session.pendingWrites > 0 || session.tracking || session.proxy.settings.read_write_splitting) {
+    const started = interpret(queue, frame, true);
+    if (started) countRead(session, frame, frame.count - 1);
+    return started;
+  }
   countRead(session, frame, frame.count - 1);
   const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
-  mget.send(request);
+  Gather.of(session, frame).send(request);
   return true;
 }
 

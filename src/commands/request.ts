@@ -12,6 +12,8 @@ export const WRITES = 1 << 8;
 export const SILENT = 1 << 9;
 /** The client's later commands wait for it. */
 export const BARRIER = 1 << 10;
+/** It is its own backend call, so nobody else has seen its reply. */
+export const FORWARDED = 1 << 11;
 
 const POOL_SIZE = 8192;
 const pool: Request[] = [];
@@ -33,8 +35,8 @@ export class Request extends Call {
   declare startedAt: number;
   declare reply: Reply | null;
   declare nextOfClient: Request | null;
-  /** What its reply borrows, and must be kept until that is written. */
-  declare parts: { recycle(): void } | null;
+  /** The rest of its reply, where that is written straight from its parts. */
+  declare tail: { writeTo(outbox: Outbox): void } | null;
 
   constructor(
     session: Session,
@@ -56,7 +58,7 @@ export class Request extends Call {
     this.startedAt = 0;
     this.reply = null;
     this.nextOfClient = null;
-    this.parts = null;
+    this.tail = null;
   }
 
   /**
@@ -84,10 +86,8 @@ export class Request extends Call {
   /** Called once its reply is in the outbox. */
   recycle(): void {
     if (this.spare === null) return;
-    this.parts?.recycle();
     this.bytes = this.spare.bytes = NO_BYTES;
-    this.parts = this.reply = this.nextOfClient = this.detour = this.prefix = null;
-    this.keyEnd = 0;
+    this.tail = this.reply = this.nextOfClient = this.detour = this.prefix = null;
     if (pool.length < POOL_SIZE) pool.push(this);
   }
 
@@ -104,7 +104,7 @@ export class Request extends Call {
 }
 
 /** Where the `$` of the argument at `start` is. */
-export function headerOf(bytes: Buffer, start: number): number {
+function headerOf(bytes: Buffer, start: number): number {
   let at = start - 4;
   while (bytes[at] !== 0x24) at--;
   return at;

@@ -25,6 +25,7 @@ export const MEASURES = {
   staged_commands_total: { help: "Cross-slot commands computed from copies of their operands" },
   escrow_moves_total: { help: "Cross-slot moves" },
   recovered_moves_total: { help: "Cross-slot moves finished after an interruption" },
+  wait_tickets_total: { help: "Places in line given to blocking commands across slots" },
   lease_refusals_total: { help: "Commands refused at the cap on backend connections" },
   replica_reads_total: { help: "Reads sent to a replica" },
   replica_retries_total: { help: "Reads that failed on a replica and went to the primary" },

@@ -1,12 +1,12 @@
 import { NO_BYTES } from "./frame.ts";
 import { Queue } from "./queue.ts";
-import type { Reply } from "./reply.ts";
+import { Reply } from "./reply.ts";
 import { flushThisTurn } from "./turn.ts";
 
 const SMALL_BLOCK = 4 * 1024;
 const LARGE_BLOCK = 64 * 1024;
 /** From this size on, bytes are written from where they arrived. */
-const BY_REFERENCE = 16 * 1024;
+export const BY_REFERENCE = 16 * 1024;
 
 // An outbox holds a block only while it has something to write, so an idle client holds none.
 const smallBlocks: Buffer[] = [];
@@ -22,6 +22,8 @@ interface Segment {
   start: number;
   end: number;
   pooled: boolean;
+  /** Released once all before this point is written. */
+  given: Reply | null;
 }
 
 export interface Writable {
@@ -89,6 +91,17 @@ export class Outbox {
     }
   }
 
+  /** The same, from the reply's sole holder, who has no further use for it. */
+  giveReply(reply: Reply): void {
+    this.appendReply(reply);
+    if (reply.size < BY_REFERENCE || this.#sealed === null) return reply.release();
+    // A copy, since a spare reply is reused before it is written.
+    const given = Reply.joined(reply, []);
+    given.chunk = reply.chunk;
+    reply.chunk = null;
+    this.#sealed.push({ bytes: NO_BYTES, start: 0, end: 0, pooled: false, given });
+  }
+
   /** Returns true when it has dealt with the bytes, and false when it has only made room for them. */
   #appendLarge(bytes: Buffer, start: number, end: number): boolean {
     const size = end - start;
@@ -121,7 +134,7 @@ export class Outbox {
 
   #enqueue(bytes: Buffer, start: number, end: number, pooled = false): void {
     this.#sealed ??= new Queue();
-    this.#sealed.push({ bytes, start, end, pooled });
+    this.#sealed.push({ bytes, start, end, pooled, given: null });
     this.#sealedSize += end - start;
   }
 
@@ -154,12 +167,14 @@ export class Outbox {
 
   #flushSealed(socket: Writable, sealed: Queue<Segment>): void {
     for (let segment = sealed.first; segment !== undefined; segment = sealed.first) {
-      const written = Math.max(0, socket.write(segment.bytes, segment.start, segment.end - segment.start));
+      const length = segment.end - segment.start;
+      const written = length === 0 ? 0 : Math.max(0, socket.write(segment.bytes, segment.start, length));
       segment.start += written;
       this.#sealedSize -= written;
       if (segment.start < segment.end) return;
       sealed.shift();
       if (segment.pooled) recycle(segment.bytes);
+      segment.given?.release();
     }
     this.#sealed = null;
   }

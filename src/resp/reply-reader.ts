@@ -1,3 +1,4 @@
+import { Chunk } from "./chunk.ts";
 import { hasBody, membersOf, Reply } from "./reply.ts";
 
 const CR = 0x0d;
@@ -39,31 +40,35 @@ export class ReplyReader {
     this.#sink = sink;
   }
 
-  /** Returns false when the stream is not RESP; the reader is then of no further use. */
-  feed(chunk: Buffer): boolean {
-    const end = chunk.length;
-    let start = 0;
-    while (start < end) {
-      let next = this.#pieces === null ? wholeScalarEnd(chunk, start, end) : INCOMPLETE;
-      if (next === INCOMPLETE) next = this.#scan(chunk, start, end);
+  /** Takes `bytes` for its own. Returns false when the stream is not RESP; the reader is then of no further use. */
+  feed(bytes: Buffer): boolean {
+    const chunk = new Chunk(bytes);
+    const sink = this.#sink;
+    const end = bytes.length;
+    for (let start = 0, next = 0; start < end; start = next) {
+      next = this.#pieces === null ? wholeScalarEnd(bytes, start, end) : INCOMPLETE;
+      if (next === INCOMPLETE) next = this.#scan(bytes, start, end);
       if (next === MALFORMED) return false;
-      if (next === INCOMPLETE) {
+      if (next !== INCOMPLETE && this.#pieces === null) {
+        sink.onReply((sink.spareReply() ?? Reply.of(bytes)).cutFrom(chunk, start, next));
+      } else if (next !== INCOMPLETE) {
+        sink.onReply(this.#assemble(Reply.of(bytes).cutFrom(chunk, start, next)));
+      } else {
+        next = end;
         this.#pieces ??= [];
-        this.#pieces.push(Reply.of(chunk, start, end));
-        return true;
+        this.#pieces.push(Reply.of(bytes).cutFrom(chunk, start, end));
       }
-      const sink = this.#sink;
-      if (this.#pieces !== null) sink.onReply(this.#assemble(this.#pieces, Reply.of(chunk, start, next)));
-      else sink.onReply(sink.spareReply()?.reuse(chunk, start, next) ?? Reply.of(chunk, start, next));
-      start = next;
     }
+    chunk.release();
     return true;
   }
 
-  #assemble(pieces: Reply[], last: Reply): Reply {
+  #assemble(last: Reply): Reply {
+    const [first, ...middle] = this.#pieces as Reply[];
+    const whole = Reply.joined(first, [...middle, last]);
+    whole.chunk = first.chunk;
     this.#pieces = null;
-    pieces.push(last);
-    return Reply.joined(pieces[0], pieces.slice(1));
+    return whole;
   }
 
   #scan(chunk: Buffer, start: number, end: number): number {

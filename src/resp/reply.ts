@@ -1,3 +1,5 @@
+import type { Chunk } from "./chunk.ts";
+
 const CR = 0x0d;
 const LF = 0x0a;
 const MINUS = 0x2d;
@@ -15,6 +17,8 @@ export class Reply {
   declare end: number;
   declare rest: Reply[] | null;
   declare size: number;
+  /** The read that it holds on to, until `release`. */
+  declare chunk: Chunk | null;
 
   constructor(bytes: Buffer, start: number, end: number, rest: Reply[] | null, size: number) {
     this.bytes = bytes;
@@ -22,6 +26,7 @@ export class Reply {
     this.end = end;
     this.rest = rest;
     this.size = size;
+    this.chunk = null;
   }
 
   static of(bytes: Buffer, start = 0, end = bytes.length): Reply {
@@ -34,14 +39,24 @@ export class Reply {
     return new Reply(head.bytes, head.start, head.end, head.rest === null ? rest : head.rest.concat(rest), size);
   }
 
-  /** Only for the owner of a spare reply, who knows that nobody else still holds it. */
-  reuse(bytes: Buffer, start: number, end: number): this {
-    this.bytes = bytes;
+  /** Makes it a part of a read. Only for a new reply, or a spare one that nobody else still holds. */
+  cutFrom(chunk: Chunk, start: number, end: number): this {
+    chunk.holders++;
+    this.chunk = chunk;
+    this.bytes = chunk.bytes;
     this.start = start;
     this.end = end;
     this.rest = null;
     this.size = end - start;
     return this;
+  }
+
+  /** Only for its sole holder, who needs neither it nor any view of it again. */
+  release(): void {
+    const { chunk, rest } = this;
+    this.chunk = null;
+    if (chunk !== null) chunk.release();
+    if (rest !== null) for (let i = 0; i < rest.length; i++) rest[i].release();
   }
 
   /** The RESP type marker, such as `$` or `*`. */
@@ -105,13 +120,17 @@ export class Reply {
   /** Moves the bytes into a buffer of their own. Do this before keeping a reply: a view pins the whole chunk. */
   detach(): this {
     if (this.rest === null && this.bytes.length === this.size) return this;
-    const own = Buffer.allocUnsafeSlow(this.size);
-    this.copyTo(own, 0);
-    this.bytes = own;
+    this.bytes = this.copy().bytes;
     this.start = 0;
     this.end = this.size;
     this.rest = null;
     return this;
+  }
+
+  copy(): Reply {
+    const own = Buffer.allocUnsafeSlow(this.size);
+    this.copyTo(own, 0);
+    return Reply.of(own);
   }
 
   copyTo(target: Buffer, offset: number): number {
