@@ -82,7 +82,7 @@ describe("slotless top", () => {
     await until(async () => (await proxy.call("QUERYCACHE", "HOTKEYS")).length > 0);
     const [admin, viewer] = await Promise.all([
       runCli(["top", urlOf("")], { env: { REDISCLI_AUTH: "secret" } }),
-      runCli(["top", urlOf("viewer:look@"), "--once"]),
+      runCli(["top", urlOf("viewer:@"), "--once"], { env: { REDISCLI_AUTH: "look" } }),
     ]);
     loading = false;
     await load;
