@@ -69,10 +69,11 @@ describe.each(backends)("$name", (backend) => {
     },
   );
 
-  test("a client's PUBLISH on a notification's channel arrives once, and counts only clients", () =>
+  test("a client's or a script's PUBLISH on a notification's channel arrives once, and counts only clients", () =>
     sameMessages(async (side) => {
       const counts = [];
       for (const channel of CHANNELS) counts.push(await side.call("PUBLISH", channel, "__slotless:d3:"));
+      for (const channel of CHANNELS) await side.call("EVAL", "redis.call('PUBLISH', ARGV[1], 'set')", 1, "a", channel);
       return counts;
     }));
 

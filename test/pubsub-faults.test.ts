@@ -185,6 +185,25 @@ test.if(FULL)("a subscription follows a Sentinel failover after a crash", async 
   expect((await client.received(2)).map((message) => message[0])).toEqual(["message", "pmessage"]);
 });
 
+test("PUBLISH waits for a first subscriber whose link is still being opened, on any worker", async () => {
+  await using cluster = await startCluster({ shards: 1 });
+  await using relay = (await relayCluster(cluster))[0];
+  await using proxy = await startProxy(relay, { workers: 2 });
+  using clients = new DisposableStack();
+  const connect = async () => clients.use(await proxy.connect());
+  const writers = await Promise.all(upTo(8).map(connect));
+  const reader = await connect();
+  const observer = await connect();
+  relay.hold();
+  reader.send("SUBSCRIBE", "result");
+  await until(async () => (await observer.info("proxy")).pubsub_clients === 1);
+  const publishing = Promise.all(writers.map((writer) => writer.call("PUBLISH", "result", "x")));
+  await until(async () => (await observer.call("CLIENT", "LIST")).match(/cmd=publish/g)?.length === writers.length);
+  relay.release();
+  const counts = await publishing;
+  expect(counts).toEqual(writers.map(() => 1));
+});
+
 test("PUBLISH waits for its client's writes, and at the cap on links SUBSCRIBE is refused whole", async () => {
   await using cluster = await startCluster();
   const relays = await relayCluster(cluster);

@@ -3,6 +3,7 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { monitorPolicies } from "../monitor/policies.ts";
 import { Access, alone, type Family, type Policy } from "../policy.ts";
+import { arrivalsOf } from "./arrivals.ts";
 import { countPatterns, countSubscribers, listChannels } from "./introspection.ts";
 import { publishing } from "./publish.ts";
 import type { Kind } from "./source.ts";
@@ -69,5 +70,8 @@ export const pubsubCommands: Family = {
     "pubsub|numpat": alone(({ proxy }) => countPatterns(proxy).then(integer)),
     ...monitorPolicies,
   },
-  start: (proxy) => tallyOf(proxy).start(),
+  start(proxy) {
+    tallyOf(proxy).start();
+    void arrivalsOf(proxy).start();
+  },
 };

@@ -5,6 +5,7 @@ import type { Reply } from "../../resp/reply.ts";
 import { sendPlan } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
+import { arrivalsOf } from "./arrivals.ts";
 import { handoversOf } from "./handovers.ts";
 import { countTapsHearing } from "./introspection.ts";
 import { carriesNotifications } from "./notifications.ts";
@@ -33,9 +34,10 @@ export function publishing(kind: Kind, note: string): Policy {
     note,
     access: Access.write,
     plan: (invocation) => {
-      const { session, proxy } = invocation;
+      const { session, proxy, args } = invocation;
       // A message often announces the writes before it, and those may be on their way to another shard.
       if (session.pendingWrites > 0 && proxy.facts.cluster) return null;
+      if (arrivalsOf(proxy).expects(args[1])) return null;
       const plan = planOf(kind, invocation);
       return handoversOf(proxy).settlingMs(plan.parts[0].slot) > 0 ? null : plan;
     },
@@ -43,6 +45,7 @@ export function publishing(kind: Kind, note: string): Policy {
       const plan = planOf(kind, invocation);
       const settlingMs = handoversOf(invocation.proxy).settlingMs(plan.parts[0].slot);
       if (settlingMs > 0) await Bun.sleep(settlingMs);
+      await arrivalsOf(invocation.proxy).arrived(invocation.args[1]);
       return new Promise<Reply>((resolve) => sendPlan(invocation, plan, resolve));
     },
     planInTransaction: (invocation) => planOf(kind, invocation),

@@ -10,6 +10,10 @@ const REPORT_MS = 50;
 const report = new Topic<{ worker: number; changes: Map<string, boolean> }, void>("subscribed names");
 const started = new Topic<number, void>("subscriptions start afresh");
 
+function nameOf(shardIndex: number, { id, kind }: Source): string {
+  return `${shardCell(shardIndex, kind === "pattern" ? ShardCount.pubsub_patterns : ShardCount.pubsub_channels)} ${id}`;
+}
+
 class Tally {
   readonly #proxy: ProxyContext;
   /** How many of this worker's clients have each name. */
@@ -36,11 +40,16 @@ class Tally {
     started.askWorkers(workerIndex);
   }
 
-  count(shardIndex: number, { id, kind, internal }: Source, change: 1 | -1): void {
-    if (internal) return;
-    const isPattern = kind === "pattern";
-    if (!isPattern) this.#proxy.counters.add(shardCell(shardIndex, ShardCount.pubsub_subscribers), change);
-    const name = `${shardCell(shardIndex, isPattern ? ShardCount.pubsub_patterns : ShardCount.pubsub_channels)} ${id}`;
+  /** Whether any of this worker's clients has it there. */
+  has(shardIndex: number, source: Source): boolean {
+    return this.#own.has(nameOf(shardIndex, source));
+  }
+
+  count(shardIndex: number, source: Source, change: 1 | -1): void {
+    if (source.internal) return;
+    if (source.kind !== "pattern")
+      this.#proxy.counters.add(shardCell(shardIndex, ShardCount.pubsub_subscribers), change);
+    const name = nameOf(shardIndex, source);
     const before = this.#own.get(name) ?? 0;
     if (before + change === 0) this.#own.delete(name);
     else this.#own.set(name, before + change);
