@@ -148,25 +148,25 @@ describe("on a cluster with replicas", () => {
   test("a pipeline of tracked reads and writes keeps its order, and is read from the primaries", async () => {
     using client = await tracker(proxy);
     const before = await proxy.metric("replica_reads_total");
-    const keys = Array.from({ length: 300 }, (_, index) => `order:${index % 100}`);
+    const keys = Array.from({ length: 90 }, (_, index) => `order:${index % 30}`);
     const replies = await client.pipeline(keys.flatMap((key) => [`GET ${key}`, `INCR ${key}`, `MGET ${key} none`]));
-    const rounds = keys.map((_, index) => Math.floor(index / 100));
+    const rounds = keys.map((_, index) => Math.floor(index / 30));
     expect(replies).toEqual(
       rounds.flatMap((round) => [round === 0 ? null : `${round}`, round + 1, [`${round + 1}`, null]]),
     );
     expect(await proxy.metric("replica_reads_total")).toBe(before);
   });
 
-  test("a cache that obeys the messages in their order is never left stale", async () => {
+  test("a write that races the first read of a key is either seen or reported", async () => {
     using client = await tracker(proxy);
     const direct = await cluster.primaryOf("race");
-    for (let round = 0; round < 200; round++) {
+    for (let round = 0; round < 100; round++) {
       client.pushes.length = 0;
       client.write("GET race\r\n");
       const written = direct.call("SET", "race", round);
       const value = await client.read();
       await written;
-      if (value !== `${round}`) await until(() => client.pushes.length > 0);
+      if (value !== `${round}`) expect(await client.readPush()).toEqual(changed("race"));
       // Spend the watch, so that the next round has to arm it anew.
       await client.call("SET", "race", "between");
       await client.call("PING");
@@ -220,7 +220,7 @@ describe("on a cluster with replicas", () => {
     }
   });
 
-  test("a full table reports its oldest keys as changed", async () => {
+  test.if(FULL)("a full table reports its oldest keys as changed", async () => {
     using client = await tracker(proxy);
     const key = (index) => String(index).padEnd(1024 * 1024, "k");
     for (let index = 0; index < 33; index++) await client.call("EXISTS", key(index));

@@ -20,17 +20,15 @@ export interface Interest {
 }
 
 export interface Waiter {
-  /** When it began to wait, on a clock that all workers share. */
+  /** Its place among the waiters of all workers. */
   readonly ticket: number;
   wake(): void;
 }
 
-let lastTicket = 0;
-
-/** No two of one worker are equal, although the clock is coarse at this magnitude. */
-export function nextTicket(): number {
-  lastTicket = Math.max(performance.timeOrigin + performance.now(), lastTicket + 0.001);
-  return lastTicket;
+/** Greater than any that a worker has drawn before. Workers' clocks differ by milliseconds, so they cannot serve. */
+export function nextTicket({ counters }: ProxyContext): number {
+  counters.add(Count.wait_tickets_total);
+  return counters.total(Count.wait_tickets_total);
 }
 
 export function lineId({ names }: Invocation, key: Key, { kind }: Interest): string {

@@ -18,7 +18,7 @@ export async function park(
 ): Promise<Reply> {
   const { proxy, protocol } = invocation;
   let resume = (): void => {};
-  const waiter = { ticket: nextTicket(), wake: () => resume() };
+  const waiter = { ticket: nextTicket(proxy), wake: () => resume() };
   const lines = wait.over ? [] : keys.map((key) => Line.join(invocation, key, interestIn(key), waiter));
   try {
     if (!wait.over) wait.block();

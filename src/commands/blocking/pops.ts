@@ -82,7 +82,7 @@ async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, time
       ? perform(invocation.derive(pop.asMove(args)))
       : withoutBlocking(invocation, key.slot, forOneKey(invocation, key.stored));
 
-  const ticket = nextTicket();
+  const ticket = nextTicket(proxy);
   const types = keys.map(typeOf);
   await checkArguments(invocation, pop, timeout);
   for (const [at, key] of keys.entries()) {

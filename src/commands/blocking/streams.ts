@@ -182,7 +182,7 @@ export class StreamRead {
     const interestIn = (key: Key): Interest =>
       group === null ? { kind: `reader ${session.id} ${key.index}`, solitary: true } : interestOfGroup(group);
     if (group !== null) {
-      const ticket = nextTicket();
+      const ticket = nextTicket(proxy);
       await Promise.all(keys.map((key) => awaitTurn(proxy, lineId(invocation, key, interestIn(key)), ticket)));
     }
     const reply = wait.interruption ?? (await this.#readAll());
