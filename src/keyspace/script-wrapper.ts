@@ -1,6 +1,7 @@
 // Puts the runtime before a user's script or library, on its first line of code, and takes it off again.
 import type { DatabaseNames } from "./mapping.ts";
-import { oneLine, type Routing, type RuntimeFacts, runtime, shadowedNames } from "./script-runtime.ts";
+import { oneLine, type RuntimeFacts, runtime, shadowedNames } from "./script-runtime.ts";
+import type { Routing } from "./script-signals.ts";
 import { splitStoredName } from "./stored-names.ts";
 
 /** Each function of a library is registered twice: under its name for direct clients, and behind this for the proxy. */

@@ -1,6 +1,6 @@
 // The policy of EVAL, EVALSHA, FCALL and their read-only forms.
 import { notRun } from "../../backend/failures.ts";
-import { Routing } from "../../keyspace/script-runtime.ts";
+import { Routing } from "../../keyspace/script-signals.ts";
 import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";

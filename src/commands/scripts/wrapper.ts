@@ -1,5 +1,5 @@
 // Tells the script wrapper where each command's keys lie: the Lua twin of `key-positions.ts`.
-import { Handling } from "../../keyspace/script-runtime.ts";
+import { Handling } from "../../keyspace/script-signals.ts";
 import { ScriptWrapper } from "../../keyspace/script-wrapper.ts";
 import type { CommandSpec, KeySpec } from "../command-spec.ts";
 import { namesKeysInReply } from "../forward.ts";
