@@ -24,6 +24,15 @@ async function celeryWorker(url, env = {}) {
   return worker;
 }
 
+/** Stops a worker that has reserved a task for later, and gives that task's id. */
+async function shutDownHoldingTask(url) {
+  const [worker, id] = await Promise.all([celeryWorker(url), askCelery(url, "send_for_tomorrow")]);
+  await using _ = worker;
+  await worker.logged(`[${id}] received`);
+  await worker.kill("SIGTERM");
+  return id;
+}
+
 export const redisPy = {
   async "scans, locks, subscribes, watches, blocks and renames"({ url }) {
     expect((await succeed(python("redis-py.py"), url)).stderr).toContain("Ran 7 tests");
@@ -69,15 +78,19 @@ export const celery = {
   },
 
   async "puts back the tasks of a worker that shuts down, on a pinned database"(proxy) {
-    const url = `${proxy.url}/2`;
     using client = await proxy.connect({ db: 2 });
-    const [worker, id] = await Promise.all([celeryWorker(url), askCelery(url, "send_for_tomorrow")]);
-    await using _ = worker;
-    await worker.logged(`[${id}] received`);
-    await worker.kill("SIGTERM");
+    const id = await shutDownHoldingTask(`${proxy.url}/2`);
 
-    expect(await client.call("LRANGE", "celery", 0, -1), worker.log).toEqual([expect.stringContaining(id)]);
+    expect(await client.call("LRANGE", "celery", 0, -1)).toEqual([expect.stringContaining(id)]);
     expect(await client.call("EXISTS", "unacked", "unacked_index")).toBe(0);
+  },
+
+  async "cannot put them back on another database, and the proxy logs the cure"(proxy) {
+    using client = await proxy.connect({ db: 3 });
+    const id = await shutDownHoldingTask(`${proxy.url}/3`);
+
+    await proxy.logged("--pin-database 3");
+    expect(await client.call("HVALS", "unacked")).toEqual([expect.stringContaining(id)]);
   },
 };
 
