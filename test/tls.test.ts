@@ -35,7 +35,7 @@ async function copyOf(certificates, target) {
 describe("clients", () => {
   let proxy;
   beforeAll(async () => {
-    proxy = await startSecure({ auth_timeout: 300 });
+    proxy = await startSecure();
   });
   afterAll(() => proxy.stop());
 
@@ -66,9 +66,13 @@ describe("clients", () => {
   });
 
   test("a handshake that never ends is closed at auth_timeout, and gives back its place", async () => {
+    using admin = await proxy.connect();
+    await admin.call("CONFIG", "SET", "auth_timeout", 100);
     using client = await connect({ port: proxy.port });
     client.write("\x16\x03\x01");
     await client.closed;
+    await admin.call("CONFIG", "SET", "auth_timeout", "10s");
+    admin.close();
     await proxy.logged("longer than auth_timeout");
     await until(async () => (await proxy.metric("connected_clients")) === 1);
   });
