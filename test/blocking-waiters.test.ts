@@ -47,7 +47,7 @@ describe("with three workers", () => {
       using newcomer = await proxy.connect();
       for (const value of range(3)) {
         using waiter = await blockedIn(proxy, `BLPOP ${keys} 0`);
-        expect(await newcomer.pipeline([`RPUSH a ${value}`, `BLPOP ${keys} 0.01`])).toEqual([1, null]);
+        expect(await newcomer.pipeline([`RPUSH a ${value}`, `BLPOP ${keys} 0.001`])).toEqual([1, null]);
         expect(await waiter.read()).toEqual(["a", value]);
       }
     });

@@ -63,16 +63,17 @@ function forOneKey({ args, keys, command }: Invocation, stored: string): string[
 }
 
 /** Throws the backend's error for bad arguments, by running the command on a key that never exists. */
-async function checkArguments(invocation: Invocation, pop: Pop, timeout: TimeoutArgument): Promise<void> {
+async function checkArguments(invocation: Invocation, pop: Pop): Promise<void> {
   const { args, keys } = invocation;
-  if (args.length === keys.length + 2 && PLAIN_TIMEOUT.test(args[timeout.index])) return;
+  if (args.length === keys.length + 2 && PLAIN_TIMEOUT.test(args[timeoutOf(invocation, pop).index])) return;
   const { slot } = keys[0];
   const absent = reservedKey(slot, "absent");
   const rehearsal = pop.asMove ? args.toSpliced(1, 2, absent, absent) : forOneKey(invocation, absent);
   orThrow(await withoutBlocking(invocation, slot, rehearsal));
 }
 
-async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, timeout: TimeoutArgument): Promise<Reply> {
+/** A transaction does not wait its turn: what it has just pushed is its own to pop. */
+async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, inTransaction: boolean): Promise<Reply> {
   const { proxy, args } = invocation;
   const keys = pop.asMove ? invocation.keys.slice(0, 1) : invocation.keys;
   const typeOf = (key: Key): Promise<Reply> =>
@@ -84,11 +85,12 @@ async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, time
 
   const ticket = nextTicket(proxy);
   const types = keys.map(typeOf);
-  await checkArguments(invocation, pop, timeout);
+  await checkArguments(invocation, pop);
   for (const [at, key] of keys.entries()) {
     const type = orThrow(await types[at]).text;
     if (type === "none") continue;
-    if (type === pop.kind && !wait.over && !(await awaitTurn(proxy, lineId(invocation, key, pop), ticket))) continue;
+    if (type === pop.kind && !inTransaction && !(await awaitTurn(proxy, lineId(invocation, key, pop), ticket)))
+      continue;
     const reply = wait.interruption ?? (await take(key));
     if (!reply.isNull) return reply;
   }
@@ -122,7 +124,7 @@ export function blockingPop(invocation: Invocation, pop: Pop): Promise<Reply> {
   const timeout = timeoutOf(invocation, pop);
   return Wait.during(invocation, millisecondsOf(args, timeout), async (wait) => {
     const reply = await (invocation.spansSlots
-      ? popAcrossSlots(invocation, pop, wait, timeout)
+      ? popAcrossSlots(invocation, pop, wait, false)
       : blockOnLease(invocation, wait, invocation.storedArgs(), timeout));
     if (session.closed) await putBack(invocation, pop, reply);
     return withUserNames(invocation, reply);
@@ -142,7 +144,7 @@ export async function popInKeyOrder(invocation: Invocation): Promise<Reply> {
 /** A blocking pop across slots, inside MULTI. */
 export function popInTransaction(invocation: Invocation, pop: Pop): Promise<Reply> {
   return Wait.during(invocation, 0, async (wait) => {
-    const reply = await popAcrossSlots(invocation, pop, wait, timeoutOf(invocation, pop));
+    const reply = await popAcrossSlots(invocation, pop, wait, true);
     return reply.isNull && pop.asMove ? nil(invocation.protocol) : withUserNames(invocation, reply);
   });
 }
