@@ -1,3 +1,4 @@
+import type { Chunk } from "../resp/chunk.ts";
 import type { Reply } from "../resp/reply.ts";
 import type { LruItem } from "./lru.ts";
 
@@ -29,8 +30,8 @@ export class Entry implements LruItem<Entry> {
   weight: number;
   newer: Entry | null = null;
   older: Entry | null = null;
-  reply: Reply | null = null;
-  waiters: { onReply(reply: Reply): void }[] | null = [];
+  reply: Chunk | null = null;
+  waiters: { onReply(reply: Reply): void; answerFrom(cached: Chunk): void }[] | null = [];
   /** A key's own TTL, and not `query_cache_expire`, decides `expiresAt`. */
   endsWithKey = false;
 

@@ -1,6 +1,7 @@
 import type { KeyWatch } from "../backend/key-watch.ts";
 import type { Settings } from "../config/parameters.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
+import { Chunk } from "../resp/chunk.ts";
 import type { Reply } from "../resp/reply.ts";
 import { turnMillis } from "../resp/turn.ts";
 import { Entry, type Query } from "./entry.ts";
@@ -34,6 +35,7 @@ export class QueryCache {
   readonly #settings: Settings;
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
+  #droppedWeight = 0;
 
   constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
     this.versions = new WriteVersions(memory.versions);
@@ -86,7 +88,14 @@ export class QueryCache {
   drop(entry: Entry): void {
     if (!this.#remove(entry)) return;
     for (const { stored } of entry.query.keys) this.#keyWatch.unwatch(stored, entry);
-    if (entry.reply !== null) this.#counters.add(Count.cache_entries, -1);
+    if (entry.reply === null) return;
+    this.#counters.add(Count.cache_entries, -1);
+    // Left alone, the collector would let several times the cache's size pile up first.
+    entry.reply.release();
+    this.#droppedWeight += entry.weight;
+    if (this.#droppedWeight < CAPACITY / 2) return;
+    this.#droppedWeight = 0;
+    Bun.gc(false);
   }
 
   /** Entries that were made under other rules must not be served under the new ones. */
@@ -136,14 +145,19 @@ export class QueryCache {
     if (reply.isError || reply.size > LARGEST_REPLY || !this.#isFresh(entry)) {
       this.drop(entry);
     } else if (this.#remove(entry)) {
-      entry.reply = reply.copy();
+      entry.reply = new Chunk(reply.copy());
       entry.weight += reply.size;
       this.#counters.add(Count.cache_stores_total);
       this.#counters.add(Count.cache_entries);
       this.#admit(entry);
       reply.release();
     }
-    for (const waiter of waiters) waiter.onReply(entry.reply ?? reply);
+    const cached = entry.reply?.hold();
+    for (const waiter of waiters) {
+      if (cached === undefined) waiter.onReply(reply);
+      else waiter.answerFrom(cached);
+    }
+    cached?.release();
   }
 
   #admit(entry: Entry): void {

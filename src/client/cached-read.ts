@@ -5,7 +5,7 @@ import { hashBytes, hashKey } from "../cache/key-hash.ts";
 import type { Command } from "../commands/command.ts";
 import { Invocation } from "../commands/invocation.ts";
 import type { Plan, Policy } from "../commands/policy.ts";
-import { FORWARDED, Request } from "../commands/request.ts";
+import { OWNS_REPLY, Request } from "../commands/request.ts";
 import type { Session } from "../commands/session.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
 import { Count } from "../metrics/counters.ts";
@@ -56,7 +56,7 @@ export function readThroughCache(
   hash = hashBytes(bytes, offsets[2 * keyCount + 1], end, hash ^ ((command.id << 10) | (database << 2) | protocol));
 
   const found = cache.find(hash, database, protocol, bytes, start, end);
-  const delay = found?.reply ? cache.throttle(found.reply.size) : 0;
+  const delay = found?.reply ? cache.throttle(found.reply.bytes.length) : 0;
   if (delay > 0) {
     queue.waitFor(Bun.sleep(Math.min(delay, LONGEST_WAIT_MS)));
     return false;
@@ -68,7 +68,7 @@ export function readThroughCache(
   const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
   if (entry.reply !== null) {
-    request.onReply(entry.reply);
+    request.answerFrom(entry.reply);
   } else {
     session.readAside();
     entry.waiters?.push(request);
@@ -101,7 +101,7 @@ function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
 /** Must come before the write's reply is delivered, whatever that reply is. */
 export function noteForwardedWrite({ origin, flags, bytes, keyStart, keyEnd }: Request): void {
   const { cache, settings } = origin.proxy;
-  if (settings.query_cache_enabled && (flags & FORWARDED) !== 0)
+  if (settings.query_cache_enabled && (flags & OWNS_REPLY) !== 0)
     cache.versions.raise(hashBytes(bytes, keyStart, keyEnd));
 }
 

@@ -2,7 +2,7 @@ import type { Socket } from "bun";
 import { NO_SLOT } from "../backend/call.ts";
 import { addressOf } from "../backend/topology.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
-import { BARRIER, FORWARDED, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { type Connection, Session } from "../commands/session.ts";
 import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
@@ -237,7 +237,7 @@ export class Client implements Connection, RequestQueue {
     this.#first = request.nextOfClient;
     this.#inFlight--;
     this.#inFlightBytes -= request.end - request.start;
-    if ((request.flags & FORWARDED) !== 0) this.#outbox.giveReply(reply);
+    if ((request.flags & OWNS_REPLY) !== 0) this.#outbox.giveReply(reply);
     else if ((request.flags & SILENT) === 0) this.#outbox.appendReply(reply);
     if (request.tail !== null) request.tail.writeTo(this.#outbox);
     request.recycle();

@@ -6,7 +6,7 @@ import { perform, replyFor, sendPlan } from "../commands/execute.ts";
 import { Invocation } from "../commands/invocation.ts";
 import { Gather } from "../commands/mget.ts";
 import type { Plan } from "../commands/policy.ts";
-import { BARRIER, FORWARDED, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -57,7 +57,7 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
     }
     countRead(session, frame, 1);
   }
-  const request = Request.pooled(session, command.id, slot, flags | FORWARDED, frame);
+  const request = Request.pooled(session, command.id, slot, flags | OWNS_REPLY, frame);
   request.keyStart = keyStart;
   request.keyEnd = keyEnd;
   request.prefix = prefix;

@@ -1,5 +1,6 @@
 import { Call } from "../backend/call.ts";
 import type { Prefix } from "../keyspace/mapping.ts";
+import type { Chunk } from "../resp/chunk.ts";
 import { type Frame, NO_BYTES } from "../resp/frame.ts";
 import type { Outbox } from "../resp/outbox.ts";
 import { Reply } from "../resp/reply.ts";
@@ -12,8 +13,8 @@ export const WRITES = 1 << 8;
 export const SILENT = 1 << 9;
 /** The client's later commands wait for it. */
 export const BARRIER = 1 << 10;
-/** It is its own backend call, so nobody else has seen its reply. */
-export const FORWARDED = 1 << 11;
+/** Nobody else holds its reply: it was forwarded unread, or answered from the cache. */
+export const OWNS_REPLY = 1 << 11;
 
 const POOL_SIZE = 8192;
 const pool: Request[] = [];
@@ -100,6 +101,12 @@ export class Request extends Call {
 
   onReply(reply: Reply): void {
     this.origin.connection.answer(this, reply);
+  }
+
+  /** Only for a pooled request. */
+  answerFrom(cached: Chunk): void {
+    this.flags |= OWNS_REPLY;
+    this.onReply((this.spare as Reply).cutFrom(cached, 0, cached.bytes.length));
   }
 }
 

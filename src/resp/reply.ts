@@ -41,8 +41,7 @@ export class Reply {
 
   /** Makes it a part of a read. Only for a new reply, or a spare one that nobody else still holds. */
   cutFrom(chunk: Chunk, start: number, end: number): this {
-    chunk.holders++;
-    this.chunk = chunk;
+    this.chunk = chunk.hold();
     this.bytes = chunk.bytes;
     this.start = start;
     this.end = end;
@@ -120,17 +119,17 @@ export class Reply {
   /** Moves the bytes into a buffer of their own. Do this before keeping a reply: a view pins the whole chunk. */
   detach(): this {
     if (this.rest === null && this.bytes.length === this.size) return this;
-    this.bytes = this.copy().bytes;
+    this.bytes = this.copy();
     this.start = 0;
     this.end = this.size;
     this.rest = null;
     return this;
   }
 
-  copy(): Reply {
+  copy(): Buffer {
     const own = Buffer.allocUnsafeSlow(this.size);
     this.copyTo(own, 0);
-    return Reply.of(own);
+    return own;
   }
 
   copyTo(target: Buffer, offset: number): number {
