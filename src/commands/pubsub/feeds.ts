@@ -12,7 +12,7 @@ import { EVERYWHERE, type Message, type Source } from "./source.ts";
 import { tallyOf } from "./tally.ts";
 
 const FIRST_RETRY_MS = 10;
-const LAST_RETRY_MS = 100;
+export const LAST_RETRY_MS = 100;
 
 function isPrimary(node: Node): boolean {
   return node.shard.primary === node && !node.retired;

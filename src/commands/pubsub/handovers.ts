@@ -4,7 +4,7 @@ import { SLOT_COUNT } from "../../backend/slot.ts";
 import { perWorker } from "../proxy-context.ts";
 
 /** Enough to connect and subscribe. */
-const SETTLE_MS = 50;
+export const SETTLE_MS = 50;
 /** Shorter than the time for which a private link outlives its node's demotion. */
 const OVERLAP_MS = 400;
 /** For how long after that the new node may still repeat what the old one has delivered. */

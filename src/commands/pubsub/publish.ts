@@ -1,12 +1,14 @@
 import { PUBLISHED } from "../../keyspace/published-mark.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
-import { integer } from "../../resp/replies.ts";
+import { integer, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { sendPlan } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
 import { arrivalsOf } from "./arrivals.ts";
-import { handoversOf } from "./handovers.ts";
+import { LAST_RETRY_MS } from "./feeds.ts";
+import { handoversOf, SETTLE_MS } from "./handovers.ts";
 import { countTapsHearing } from "./introspection.ts";
 import { carriesNotifications } from "./notifications.ts";
 import type { Kind } from "./source.ts";
@@ -27,6 +29,25 @@ function planOf(kind: Kind, { proxy, args }: Invocation): Plan {
   };
 }
 
+function isUp({ backend }: ProxyContext, slot: number): boolean {
+  return backend.ownerOf(slot)?.downSince === 0;
+}
+
+function subscribersAreInPlace(proxy: ProxyContext, slot: number, channel: string): boolean {
+  return isUp(proxy, slot) && handoversOf(proxy).settlingMs(slot) === 0 && !arrivalsOf(proxy).expects(channel);
+}
+
+async function waitForSubscribers(proxy: ProxyContext, slot: number, channel: string): Promise<void> {
+  if (!isUp(proxy, slot)) {
+    // The router would send it the moment that the shard is back, ahead of every subscriber.
+    orThrow(await proxy.backend.persist(slot, async () => OK));
+    await Bun.sleep(LAST_RETRY_MS + SETTLE_MS);
+  }
+  const settlingMs = handoversOf(proxy).settlingMs(slot);
+  if (settlingMs > 0) await Bun.sleep(settlingMs);
+  await arrivalsOf(proxy).arrived(channel);
+}
+
 /** To the channel's owner, which is the one node that has all its subscribers. */
 export function publishing(kind: Kind, note: string): Policy {
   return {
@@ -37,15 +58,12 @@ export function publishing(kind: Kind, note: string): Policy {
       const { session, proxy, args } = invocation;
       // A message often announces the writes before it, and those may be on their way to another shard.
       if (session.pendingWrites > 0 && proxy.facts.cluster) return null;
-      if (arrivalsOf(proxy).expects(args[1])) return null;
       const plan = planOf(kind, invocation);
-      return handoversOf(proxy).settlingMs(plan.parts[0].slot) > 0 ? null : plan;
+      return subscribersAreInPlace(proxy, plan.parts[0].slot, args[1]) ? plan : null;
     },
     run: async (invocation) => {
       const plan = planOf(kind, invocation);
-      const settlingMs = handoversOf(invocation.proxy).settlingMs(plan.parts[0].slot);
-      if (settlingMs > 0) await Bun.sleep(settlingMs);
-      await arrivalsOf(invocation.proxy).arrived(invocation.args[1]);
+      await waitForSubscribers(invocation.proxy, plan.parts[0].slot, invocation.args[1]);
       return new Promise<Reply>((resolve) => sendPlan(invocation, plan, resolve));
     },
     planInTransaction: (invocation) => planOf(kind, invocation),
