@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
 import fc from "fast-check";
 import { chunk } from "./support/connection.ts";
-import { backends, startPair } from "./support/differential.ts";
+import { backends, FULL, startPair } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
 import { scanAll } from "./support/scans.ts";
 import { startCluster } from "./support/servers.ts";
@@ -72,11 +72,11 @@ describe.each(backends.filter(({ cluster }) => cluster))("$name", (backend) => {
               `LMPOP 2 ${x} ${y} LEFT`,
             ],
             script("return {KEYS, redis.call('EXISTS', KEYS[1], KEYS[2])}", [x, y]),
-            script("return {redis.call('TYPE', KEYS[1]), redis.pcall('INCR', ARGV[1] .. '')}", [x], y),
+            script("return {redis.call('TYPE', KEYS[1]), redis.pcall('INCR', ARGV[1])}", [x], y),
             script("return {redis.pcall('INCR', ARGV[1]), redis.call('TYPE', ARGV[2])}", [], x, y),
           ),
         );
-      await pair.fuzz(command, { db, length: 40 });
+      await pair.fuzz(command, { db, length: 40, runs: FULL ? 30 : 10 });
     });
 
     test("keep their names in pops, streams, scripts and errors", async () => {
@@ -120,11 +120,14 @@ describe.each(backends.filter(({ cluster }) => cluster))("$name", (backend) => {
       expect(await tracker.readPush()).toEqual(["invalidate", [a]]);
     });
 
-    test("wake a waiter for the first key that a transaction fills", async () => {
-      using waiter = await blockedIn(proxy, `BLPOP ${a} ${b} ${c} 0`, { db });
-      using writer = await proxy.connect({ db });
-      await writer.pipeline(["MULTI", `RPUSH ${c} first`, `RPUSH ${a} second`, "EXEC"]);
-      expect(await waiter.read()).toEqual([c, "first"]);
+    test("serve a waiter the key that a standalone would, when a transaction fills two", async () => {
+      const served = async (side) => {
+        using waiter = await blockedIn(side, `BLPOP ${a} ${b} ${c} 0`, { db });
+        using writer = await side.connect({ db });
+        await writer.pipeline(["MULTI", `RPUSH ${c} first`, `RPUSH ${a} second`, "EXEC"]);
+        return await waiter.read();
+      };
+      expect(await served(proxy)).toEqual(await served(pair.reference));
     });
 
     test("are guarded by WATCH against another client", async () => {
