@@ -48,7 +48,11 @@ async function failOver({ rig: { cluster }, random, note, elected }) {
   elected.add(replica);
   await caughtUp(shard);
   note(`fail shard ${index} over`);
-  await replica.call("CLUSTER", "FAILOVER");
+  // The nodes abandon an attempt after five seconds, as they may have to when a cut stops replication.
+  await until(async () => {
+    await replica.call("CLUSTER", "FAILOVER");
+    return until(async () => (await replica.call("ROLE"))[0] === "master", { timeout: 12_000 }).catch(() => false);
+  }, PATIENCE);
   await cluster.promoted(index);
   await rejoin(cluster, shard);
 }

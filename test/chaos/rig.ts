@@ -22,8 +22,8 @@ export class Rig {
   #stack = new AsyncDisposableStack();
 
   async start(modes) {
-    // Only the fault schedule may promote a replica, since the checker must know of every crash.
-    const cluster = this.#stack.use(await startCluster({ replicas: 1, args: ["--cluster-node-timeout", 60_000] }));
+    // No fault lasts for the node timeout of 15 seconds, so the checker knows of every promotion.
+    const cluster = this.#stack.use(await startCluster({ replicas: 1 }));
     this.cluster = cluster;
     for (const node of cluster.nodes) {
       const relay = this.#stack.use(await startRelay(node));
