@@ -4,6 +4,7 @@ import { isolatePrimary } from "./support/control.ts";
 import { FULL } from "./support/differential.ts";
 import { breaksIn, errorsIn, increments, isError, underLoad } from "./support/load.ts";
 import { spawnProxy, startProxy } from "./support/proxy.ts";
+import { relayCluster } from "./support/relay.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
@@ -229,4 +230,38 @@ test("requests wait for a protected standalone that restarts, and stay in their 
   expect([...new Set(rounds.flat())]).toEqual(["in database 2"]);
   expect(await client.call("SET", "after", "1")).toBe("OK");
   expect((await backend.primary.info("keyspace")).db2).toStartWith("keys=2,");
+});
+
+test("a script that ASK sends on does not overtake an earlier one that must start again at the owner", async () => {
+  await using cluster = await startCluster();
+  const { source, target, finish } = await cluster.beginMoveOf("b");
+  await using relays = await relayCluster(cluster);
+  await using proxy = await startProxy(relays[0]);
+  using client = await proxy.connect();
+  const append = (text) => client.pipeline([["EVAL", "return redis.call('APPEND', KEYS[1], ARGV[1])", 1, "b", text]]);
+  const asks = async () => (await source.info("errorstats")).errorstat_ASK;
+  await client.call("SET", "c", "opens the link");
+
+  relays[1].hold();
+  const first = append("1");
+  await until(() => relays[1].held.includes("-TRYAGAIN"));
+  const asked = await asks();
+  const second = append("2");
+  await until(async () => (await asks()) !== asked);
+  await target.call("CLUSTER", "SETSLOT", await cluster.slotOf("b"), "NODE", await target.id());
+  relays[1].release();
+  await Promise.all([first, second, finish()]);
+  expect(await client.call("GET", "b")).toBe("12");
+});
+
+test("an MSET that one slot turns away does not pass for one that wrote nothing", async () => {
+  await using cluster = await startCluster();
+  await using proxy = await startProxy(cluster, { backend_timeout: 300 });
+  await cluster.primaries[0].call("MSET", "{b}1", "old", "{b}2", "old");
+  await (await cluster.beginMoveOf("b")).move("{b}1");
+  await expect(proxy.call("MSET", "{b}1", "new", "{b}2", "new")).rejects.toThrow(/^TRYAGAIN/);
+  await expect(proxy.call("MSET", "a", "new", "{b}1", "new", "{b}2", "new")).rejects.toThrow(
+    /may or may not have run$/,
+  );
+  expect(await proxy.call("GET", "a")).toBe("new");
 });

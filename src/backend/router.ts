@@ -256,15 +256,18 @@ export class Router implements CallHandler {
     const failed: [Call, Reply][] = [];
     // A call that must wait keeps back the later ones of its origin, and nobody else's.
     const waiting = new Set<object | null>();
+    // What goes to the owner may yet be sent on by ASK, so no later call of its origin may go ahead to that target.
+    const atOwner = new Set<object | null>();
     for (const call of held.sort(byOrder)) {
       const detour = call.detour as Detour;
       const asked = detour.ask?.owner === owner ? detour.ask.target : null;
       const node = asked ?? owner;
       const link = node?.link(call.lane);
       const downSince = link?.downSince || node?.unavailableSince || 0;
-      const queued = call.origin !== null && waiting.has(call.origin);
+      const queued = call.origin !== null && (waiting.has(call.origin) || (asked !== null && atOwner.has(call.origin)));
       if (link !== undefined && downSince === 0 && now >= detour.retryAt && !queued) {
-        if (asked !== null) link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
+        if (asked === null) atOwner.add(call.origin);
+        else link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
         this.#inFlight[slot]++;
         link.send(call);
       } else if (

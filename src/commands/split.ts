@@ -1,6 +1,6 @@
 // Commands over independent keys: one part for each slot, and one merged reply.
 import { MULTI_KEY } from "../backend/call.ts";
-import { isNotRun, outcomeUnknown } from "../backend/failures.ts";
+import { isOutcomeUnknown, outcomeUnknown } from "../backend/failures.ts";
 import { array, integer, OK } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { wrongArity } from "./catalog.ts";
@@ -22,9 +22,10 @@ const inKeyOrder: Merge = (replies, groups) => {
 /** An error from one slot must not suggest that nothing happened when others were written. */
 function failureOf({ command }: Invocation, replies: Reply[]): Reply | undefined {
   const failure = replies.find((reply) => reply.isError);
-  if (failure === undefined || !command.writes || !isNotRun(failure) || replies.every(isNotRun)) return failure;
-  const cause = failure.text.slice("ERR ".length, failure.text.lastIndexOf(";"));
-  return outcomeUnknown(`${cause}; ${command.title} ran only for the keys on other shards, so for each key`);
+  if (failure === undefined || !command.writes || isOutcomeUnknown(failure)) return failure;
+  if (replies.every((reply) => reply.isError && !isOutcomeUnknown(reply))) return failure;
+  const cause = failure.text.replace(/^ERR |; the command was not run$|\.$/g, "");
+  return outcomeUnknown(`${cause}; ${command.title} ran only for the keys in other slots, so for each key`);
 }
 
 /** `width` is the number of arguments for each key, itself included. */
