@@ -106,8 +106,12 @@ describe.each(layouts)("$name", (backend) => {
     expect(db0).toStartWith("keys=2,expires=0,avg_ttl=0");
     expect(db5).toStartWith("keys=3,expires=1,");
     expect(others).toEqual({});
-    await c.call("SET", "d", 1);
-    await until(async () => (await c.info()).db5?.startsWith("keys=4,"));
+    for (const count of [4, 5, 6]) {
+      await c.call("SET", `key${count}`, 1);
+      expect((await c.info()).db5).toStartWith(`keys=${count},`);
+    }
+    await populate(c, 1000, "many:");
+    await until(async () => (await c.info()).db5?.startsWith("keys=1006,"));
   });
 
   test("loaded scripts outlive a flush, for other proxies too, and are not counted", async () => {

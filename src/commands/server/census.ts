@@ -65,6 +65,8 @@ export async function countDatabases(proxy: ProxyContext, anyExpire: boolean): P
 /** Counts only while somebody asks. */
 class Census {
   counts: Counts | null = null;
+  /** The backend's own total at the last INFO. */
+  storedKeys = 0;
   readonly #proxy: ProxyContext;
   #running: Promise<void> | null = null;
   #dueAt = 0;

@@ -9,6 +9,8 @@ type Lines = Map<number, Record<string, number>>;
 
 /** Up to this many keys, `INFO keyspace` counts them there and then. */
 const FEW_KEYS = 10_000;
+/** Any other INFO does so up to this many, and only if their number has changed: every new client sends one. */
+const VERY_FEW_KEYS = 1000;
 /** How long INFO waits for a count in the background before it gives the last one. */
 const PATIENCE_MS = 25;
 
@@ -29,8 +31,10 @@ async function userLines(proxy: ProxyContext, stored: Lines, askedFor: boolean):
   const all = stored.get(0);
   if (all === undefined) return stored;
   const census = censusOf(proxy);
-  if (askedFor && all.keys <= FEW_KEYS) census.counts = await countDatabases(proxy, all.expires > 0);
+  const atOnce = askedFor ? all.keys <= FEW_KEYS : all.keys <= VERY_FEW_KEYS && all.keys !== census.storedKeys;
+  if (atOnce) census.counts = await countDatabases(proxy, all.expires > 0);
   else await Promise.race([census.update(all.expires > 0), Bun.sleep(PATIENCE_MS)]);
+  census.storedKeys = all.keys;
   // Newer servers have further fields, which cannot be told apart by database.
   const blank = Object.fromEntries(Object.keys(all).map((name) => [name, 0]));
   return new Map(Array.from(census.counts ?? [], ([database, count]) => [database, { ...blank, ...count }]));
