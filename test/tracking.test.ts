@@ -166,7 +166,7 @@ describe("on a cluster with replicas", () => {
       const written = direct.call("SET", "race", round);
       const value = await client.read();
       await written;
-      if (value !== `${round}`) expect(await client.readPush()).toEqual(changed("race"));
+      if (value !== `${round}`) expect(await until(() => client.pushes[0])).toEqual(changed("race"));
       // Spend the watch, so that the next round has to arm it anew.
       await client.call("SET", "race", "between");
       await client.call("PING");
