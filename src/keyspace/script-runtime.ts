@@ -1,6 +1,7 @@
 // The Lua that stands between a user's script and its node. It is a function body that gives the stand-ins for the
 // globals, and `run`. It uses no global until `run` is called, since a function library is loaded without them.
 import { CALLS, NAMES } from "./script-calls.ts";
+import { CONFINED_CALLS, CONFINED_RUN } from "./script-confinement.ts";
 import { OWN_ERROR, ROUTE_SIGNAL, Routing } from "./script-signals.ts";
 import { MARKER } from "./stored-names.ts";
 
@@ -39,7 +40,10 @@ local own = {redis = api, server = api, _G = globals}
 function own.pcall(...) return unlessStopped(pcall(...)) end
 function own.xpcall(...) return unlessStopped(xpcall(...)) end`;
 
-/** The other ways to the real `redis`. A script that names none of them does not pay for their stand-ins. */
+/**
+ * The other ways to the real `redis`, and to the string methods that the wrapper relies on. A script that names none of
+ * them does not pay for their stand-ins.
+ */
 const SIDE_DOORS = `
 function own.loadstring(text, name)
   local compiled, failure = loadstring(text, name)
@@ -60,6 +64,10 @@ function own.getfenv(where)
   where = where or 1
   local found = getfenv(type(where) == "number" and where > 0 and where + 1 or where)
   return select(2, pcall(function() return found.redis end)) == redis and globals or found
+end
+function own.getmetatable(...)
+  if type((...)) == "string" then return {__index = string} end
+  return (getmetatable(...))
 end
 function own.setmetatable(target, ...)
   if rawequal(target, globals) or rawequal(target, api) then error("Attempt to modify a readonly table", 2) end
@@ -121,6 +129,8 @@ export interface RuntimeFacts {
   /** `,name=code` for each command that a script may call. */
   commands: string;
   databases: number;
+  /** The commands that a read-only account's script must not call, although a node would let it. */
+  forbidden: string[];
 }
 
 /** The globals that a script must not reach directly. */
@@ -131,14 +141,22 @@ export function shadowedNames(sideDoors: boolean): string[] {
     "_G",
     "pcall",
     "xpcall",
-    ...(sideDoors ? ["loadstring", "load", "getfenv", "setmetatable"] : []),
+    ...(sideDoors ? ["loadstring", "load", "getfenv", "getmetatable", "setmetatable"] : []),
   ];
+}
+
+function standIns(sideDoors: boolean): string {
+  const names = shadowedNames(true);
+  const doors = SIDE_DOORS.replace("SHADOWED", names.join()).replace("OWN", names.map((name) => `own.${name}`).join());
+  return sideDoors ? STAND_INS + doors : STAND_INS;
 }
 
 /** Statements after which `api`, `own` and `run` are in scope. */
 export function runtime({ commands, databases }: RuntimeFacts, sideDoors: boolean): string {
-  const names = shadowedNames(true);
-  const doors = SIDE_DOORS.replace("SHADOWED", names.join()).replace("OWN", names.map((name) => `own.${name}`).join());
-  const body = oneLine([NAMES, CALLS, STAND_INS, sideDoors ? doors : "", RUN].join(""));
-  return `local commands,databases="${commands}",${databases}${body}`;
+  return `local commands,databases="${commands}",${databases}${oneLine(NAMES + CALLS + standIns(sideDoors) + RUN)}`;
+}
+
+/** The same, but it maps no key and only keeps the script from the forbidden commands. */
+export function confinedRuntime({ forbidden }: RuntimeFacts, sideDoors: boolean): string {
+  return `local forbidden=",${forbidden},"${oneLine(CONFINED_CALLS + standIns(sideDoors) + CONFINED_RUN)}`;
 }

@@ -1,6 +1,6 @@
 // Puts the runtime before a user's script or library, on its first line of code, and takes it off again.
 import type { DatabaseNames } from "./mapping.ts";
-import { oneLine, type RuntimeFacts, runtime, shadowedNames } from "./script-runtime.ts";
+import { confinedRuntime, oneLine, type RuntimeFacts, runtime, shadowedNames } from "./script-runtime.ts";
 import type { Routing } from "./script-signals.ts";
 import { splitStoredName } from "./stored-names.ts";
 
@@ -10,7 +10,7 @@ export const FUNCTION_PREFIX = "__slotless_";
 const START = "--[[__slotless:1]]";
 const END = "--[[__slotless:end]]";
 const NO_TAIL_CALL = "--[[__slotless]]nil or ";
-const SIDE_DOOR = /\b(?:_G|load|loadstring|getfenv)\b/;
+const SIDE_DOOR = /\b(?:_G|load|loadstring|getfenv|getmetatable)\b/;
 
 const TOKEN_START = /(--)?\[(=*)\[|--|["']|\breturn\s+(?=(?:redis|server)\.call\s*\()/g;
 const ESCAPE_OR_QUOTE = /\\.|["']/gs;
@@ -87,13 +87,15 @@ export class ScriptWrapper {
   readonly #runtimes: [string, string];
   readonly #registration: string;
 
-  constructor(facts: RuntimeFacts, valkey: boolean) {
+  /** With `confined` it is for scripts only, and maps no key. */
+  constructor(facts: RuntimeFacts, valkey: boolean, confined: boolean) {
     const levels = ["DEBUG", "VERBOSE", "NOTICE", "WARNING"].map((level) => `LOG_${level}`);
     const versions = ["REDIS", ...(valkey ? ["VALKEY"] : [])].flatMap((name) => [
       `${name}_VERSION`,
       `${name}_VERSION_NUM`,
     ]);
-    this.#runtimes = [runtime(facts, false), runtime(facts, true)];
+    const build = confined ? confinedRuntime : runtime;
+    this.#runtimes = [build(facts, false), build(facts, true)];
     this.#registration = registration(["log", ...levels, ...versions, ...(valkey ? ["SERVER_NAME"] : [])]);
   }
 

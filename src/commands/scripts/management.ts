@@ -16,7 +16,8 @@ import {
   shardsWithData,
 } from "../server/every-shard.ts";
 import { librariesOf } from "./libraries.ts";
-import { scriptsOf } from "./script-cache.ts";
+import { noScript } from "./running.ts";
+import { isConfined, scriptsOf } from "./script-cache.ts";
 import { compileErrorOf, isCompileError } from "./script-run.ts";
 import { wrapperOf } from "./wrapper.ts";
 
@@ -47,13 +48,22 @@ function loadScriptInTransaction(invocation: Invocation): Plan {
   };
 }
 
-async function scriptsExist({ proxy, args }: Invocation): Promise<Reply> {
+async function scriptsExist({ proxy, args, session }: Invocation): Promise<Reply> {
   const { backend, mapping } = proxy;
   const scripts = scriptsOf(proxy);
   const shas = args.slice(2);
-  const onNode = mapping.transparent ? (await askShard(backend, backend.anyShard(), args)).elements() : [];
+  const nodeCounts = mapping.transparent && !isConfined(session);
+  const onNode = nodeCounts ? (await askShard(backend, backend.anyShard(), args)).elements() : [];
   await scripts.learn(shas.filter((_, at) => onNode[at]?.integer !== 1));
   return array(shas.map((sha, at) => onNode[at]?.integer || Number(scripts.find(sha) !== undefined)));
+}
+
+async function showScript({ proxy, args }: Invocation): Promise<Reply> {
+  const { backend, mapping } = proxy;
+  await scriptsOf(proxy).learn([args[2]]);
+  const script = scriptsOf(proxy).find(args[2]);
+  if (script !== undefined) return bulk(script.text);
+  return mapping.transparent ? backend.callShard(backend.anyShard(), args) : noScript(proxy);
 }
 
 async function flushScripts({ proxy, args }: Invocation): Promise<Reply> {
@@ -190,6 +200,7 @@ const CHANGES: Partial<Policy> = { class: "per slot", note: "it reaches the shar
 export const managementPolicies: Policies = {
   "script|load": alone(loadScript, { planInTransaction: loadScriptInTransaction }),
   "script|exists": alone(scriptsExist),
+  "script|show": alone(showScript),
   "script|flush": alone(flushScripts, { access: Access.write, planInTransaction: flushScriptsInTransaction }),
   "script|kill": alone(kill, { access: Access.write }),
   "script|debug": refuse("a debugging session would take over a connection that other clients share"),

@@ -9,7 +9,7 @@ import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { librariesOf } from "./libraries.ts";
-import { type Script, scriptsOf } from "./script-cache.ts";
+import { isConfined, type Script, scriptsOf } from "./script-cache.ts";
 import { flagsOf, flightOf } from "./script-call.ts";
 import { routeSignalOf, SCRIPT_NEEDS, ScriptRun, UNROUTED } from "./script-run.ts";
 
@@ -23,15 +23,17 @@ function bySha({ command }: Invocation): boolean {
   return command.name.startsWith("evalsha");
 }
 
-function noScript({ facts }: ProxyContext): Reply {
+export function noScript({ facts }: ProxyContext): Reply {
   const brief = facts.server === "valkey" && Bun.semver.order(facts.version, "8.0.0") >= 0;
   return error(`NOSCRIPT No matching script.${brief ? "" : " Please use EVAL."}`);
 }
 
 function scriptOf(invocation: Invocation): Script | undefined {
-  const { proxy, command, args } = invocation;
+  const { proxy, command, args, session } = invocation;
   if (command.name.startsWith("fcall")) return undefined;
-  return bySha(invocation) ? scriptsOf(proxy).find(args[1]) : scriptsOf(proxy).of(args[1]);
+  const scripts = scriptsOf(proxy);
+  const script = bySha(invocation) ? scripts.find(args[1]) : scripts.of(args[1]);
+  return script && isConfined(session) ? scripts.confine(script) : script;
 }
 
 /** The slot that the command itself settles, or UNROUTED. */
@@ -53,7 +55,8 @@ function objectionTo({ proxy, keys, database }: Invocation): Reply | null {
 }
 
 function isUnknown(invocation: Invocation, script: Script | undefined): boolean {
-  return script === undefined && bySha(invocation) && !invocation.proxy.mapping.transparent;
+  const { proxy, session } = invocation;
+  return script === undefined && bySha(invocation) && (!proxy.mapping.transparent || isConfined(session));
 }
 
 function plan(invocation: Invocation): Plan | null {
@@ -129,11 +132,14 @@ export function planInBlock(invocation: Invocation, home = UNROUTED, atomic = tr
 
 /** What must be found out before these commands can go into a block, or null if nothing. */
 export function preparationFor(invocations: Invocation[]): (() => Promise<unknown>) | null {
-  const proxy = invocations[0]?.proxy;
-  if (proxy === undefined || proxy.mapping.transparent) return null;
+  if (invocations.length === 0) return null;
+  const [{ proxy, session }] = invocations;
+  const { transparent } = proxy.mapping;
+  if (transparent && !isConfined(session)) return null;
   const unknown = invocations.filter((each) => bySha(each) && scriptOf(each) === undefined).map(({ args }) => args[1]);
   const libraries = librariesOf(proxy);
-  const unsettled = !libraries.settled && invocations.some(({ command }) => command.name.startsWith("fcall"));
+  const unsettled =
+    !transparent && !libraries.settled && invocations.some(({ command }) => command.name.startsWith("fcall"));
   if (unknown.length === 0 && !unsettled) return null;
   return () => Promise.all([scriptsOf(proxy).learn([...new Set(unknown)]), unsettled && libraries.spread()]);
 }

@@ -7,7 +7,9 @@ import type { Outbox } from "../../resp/outbox.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { Topic } from "../../threads/topic.ts";
+import { Access } from "../policy.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import type { Session } from "../session.ts";
 import { wrapperOf } from "./wrapper.ts";
 
 const MAX_CACHED_BYTES = 64 * 1024 * 1024;
@@ -22,6 +24,11 @@ function sha1(bytes: Buffer): string {
   return Bun.SHA1.hash(bytes, "hex");
 }
 
+/** Whether the client's scripts run in their confined form. Then only those whose text the proxy knows can run. */
+export function isConfined({ proxy, access }: Session): boolean {
+  return proxy.mapping.transparent && access < Access.write;
+}
+
 export class Script {
   readonly sha: string;
   /** What a node gets: on a cluster, the wrapped text. */
@@ -33,18 +40,23 @@ export class Script {
   loadedOn = new WeakSet<Outbox>();
   /** Where it last found its keys, when it declares none. */
   slotHint = -1;
+  /** Its form for read-only accounts on a transparent backend, once one has called it. */
+  confined: Script | null = null;
 
   constructor(
     proxy: ProxyContext,
     readonly text: string,
+    /** The script whose confined form this is. */
+    readonly original: Script | null = null,
   ) {
     this.sha = sha1(Buffer.from(text, "latin1"));
-    this.sent = Buffer.from(proxy.mapping.transparent ? text : wrapperOf(proxy).script(text), "latin1");
+    const asItIs = proxy.mapping.transparent && original === null;
+    this.sent = Buffer.from(asItIs ? text : wrapperOf(proxy).script(text), "latin1");
     this.sentSha = sha1(this.sent);
   }
 
   get size(): number {
-    return this.text.length + this.sent.length + ENTRY_OVERHEAD;
+    return this.text.length + this.sent.length + ENTRY_OVERHEAD + (this.confined?.size ?? 0);
   }
 }
 
@@ -91,6 +103,15 @@ export class ScriptCache {
     this.#byText.set(text, script);
     this.#bySentSha.set(script.sentSha, script);
     return this.#touch(script);
+  }
+
+  /** `script` must be in the cache. */
+  confine(script: Script): Script {
+    if (script.confined === null) {
+      script.confined = new Script(this.#proxy, script.text, script);
+      this.#size += script.confined.size;
+    }
+    return script.confined;
   }
 
   forget(script: Script): void {

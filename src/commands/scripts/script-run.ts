@@ -88,8 +88,8 @@ export class ScriptRun {
 
   replyToClient(reply: Reply): Reply | Promise<Reply> {
     const { script, invocation } = this;
-    if (script !== undefined && this.ran(reply)) script.valid = true;
-    if (!reply.isError || !this.#wrapped) return reply;
+    if (script !== undefined && this.ran(reply)) (script.original ?? script).valid = true;
+    if (!reply.isError || !(this.#wrapped || script?.original)) return reply;
     const { proxy, database, args } = invocation;
     if (script !== undefined && isCompileError(reply)) return compileErrorOf(proxy, script, reply);
     if (reply.text.startsWith(OWN_ERROR)) return error(reply.text.slice(OWN_ERROR.length));

@@ -1,9 +1,14 @@
 // Tells the script wrapper where each command's keys lie: the Lua twin of `key-positions.ts`.
 import { Handling } from "../../keyspace/script-signals.ts";
 import { ScriptWrapper } from "../../keyspace/script-wrapper.ts";
+import type { Command } from "../command.ts";
 import type { CommandSpec, KeySpec } from "../command-spec.ts";
 import { namesKeysInReply } from "../forward.ts";
+import { Access } from "../policy.ts";
 import { perWorker } from "../proxy-context.ts";
+
+/** A module chooses its commands' names, and they go into a Lua string. */
+const PLAIN_NAME = /^[\w.|-]+$/;
 
 const BY_HAND = new Map<string, string>([
   ...["ping", "echo", "time", "info", "command", "lolwut", "lastsave"].map((name) => [name, Handling.asItIs] as const),
@@ -46,11 +51,16 @@ function codeOf(spec: CommandSpec): string | null {
 
 function entriesOf(spec: CommandSpec): string[] {
   const code = codeOf(spec);
-  // A module chooses its commands' names, and they go into a Lua string.
-  if (code === null || !/^[\w.|-]+$/.test(spec.name)) return [];
+  if (code === null || !PLAIN_NAME.test(spec.name)) return [];
   return [`,${spec.name}=${code}`, ...(code === Handling.container ? spec.subcommands.flatMap(entriesOf) : [])];
 }
 
+function isForbiddenToReaders(command: Command): boolean {
+  const privileged = command.access === Access.admin || (command.has("admin") && command.policy.class === "refused");
+  return privileged && !command.has("noscript") && PLAIN_NAME.test(command.name);
+}
+
+/** A transparent backend needs it only to confine read-only accounts. */
 export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
   const names = new Set(catalog.commands.map((command) => command.name.split("|")[0]));
   // A script searches the list from its start, and the commands in common use have short names.
@@ -60,8 +70,10 @@ export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
       const spec = catalog.get(name)?.spec;
       return spec === undefined ? [] : entriesOf(spec);
     });
+  const forbidden = catalog.commands.filter(isForbiddenToReaders).map(({ name }) => name);
   return new ScriptWrapper(
-    { commands: entries.join(""), databases: mapping.layout.databases },
+    { commands: entries.join(""), databases: mapping.layout.databases, forbidden: forbidden.sort() },
     facts.server === "valkey",
+    mapping.transparent,
   );
 });
