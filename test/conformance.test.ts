@@ -19,6 +19,19 @@ describe.each(backends)("$name", (backend) => {
     await pair.compare([show, ["SCRIPT", "LOAD", text], show, "SCRIPT SHOW nonsense", "SCRIPT FLUSH", show]);
   });
 
+  test("min-replicas-to-write stops the writes of every shard, and no reads", async () => {
+    await pair.compare([
+      "MSET a 1 b 2 c 3",
+      "CONFIG SET min-replicas-to-write 1",
+      ...["a", "b", "c"].map((key) => `INCR ${key}`),
+      "MGET a b c",
+      ["EVAL", "#!lua\nreturn redis.call('GET', KEYS[1])", 1, "a"],
+      ["EVAL", "#!lua flags=no-writes\nreturn redis.call('GET', KEYS[1])", 1, "a"],
+      "CONFIG SET min-replicas-to-write 0",
+      "INCR a",
+    ]);
+  });
+
   test("a script reads metatables", async () => {
     const scripts = ["return getmetatable('').__index.upper('a')", "return getmetatable(setmetatable({}, {7}))"];
     await pair.compare([...scripts, "return getmetatable({})"].map((script) => ["EVAL", script, 0]));

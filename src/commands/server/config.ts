@@ -30,7 +30,7 @@ import { resetOwnStatistics } from "./info.ts";
 
 const SECRET = /^(requirepass|(master|primary)(auth|user)|hash-seed)$|-pass$|password|secret/;
 const OF_ONE_NODE =
-  /^(cluster-|repl-|replica|slave|min-(replicas|slaves)-|dual-channel-|slot-migration-|tls-|rdma-|unixsocket|bind|enable-|syslog-)|^(dir|dbfilename|append(file|dir)name|(log|pid|acl)file|protected-mode|availability-zone|import-mode)$/;
+  /^(cluster-|repl-|replica|slave|dual-channel-|slot-migration-|tls-|rdma-|unixsocket|bind|enable-|syslog-)|^(dir|dbfilename|append(file|dir)name|(log|pid|acl)file|protected-mode|availability-zone|import-mode)$/;
 const BULK_LIMIT = "proto-max-bulk-len";
 /** Another proxy, or an operator, may change the limit on the nodes. */
 const BULK_LIMIT_POLL_MS = 5000;
