@@ -32,7 +32,8 @@ function buildProgram(): Command {
     .usage("[command] [options]")
     .version(version)
     .exitOverride()
-    .configureOutput({ outputError: () => {} })
+    // Unlike process.stdout, the console does not throw when its reader, such as `head`, has left.
+    .configureOutput({ writeOut: (text) => console.log(text.replace(/\n$/, "")), outputError: () => {} })
     .addHelpText(
       "afterAll",
       "\nEach parameter is a flag (--log-level), a variable (SLOTLESS_LOG_LEVEL) and a key of the\nconfig file (log_level), in that order of precedence. `slotless --help` lists them.",
