@@ -101,13 +101,14 @@ test("a violation is told in a few lines", () => {
 });
 
 test("the soak fails on growth or a leaked descriptor, but not on its warm-up or a spike", () => {
-  const problems = (memoryAt, after = 40) => {
-    const samples = Array.from({ length: 100 }, (_, at) => ({ memory: memoryAt(at), open: 50 }));
-    return judge({ samples, idle: { before: 40, after } }).problems;
+  const problems = (figuresAt, after = 40) => {
+    const periods = Array.from({ length: 10 }, (_, at) => ({ heap: 30, collected: 120, ...figuresAt(at) }));
+    return judge({ periods, idle: { before: 40, after } });
   };
-  expect(problems((at) => (at === 90 ? 300 : 100 + Math.min(at, 30)))).toEqual([]);
-  expect(problems((at) => 100 + at / 4)).toEqual(["memory grew by 10.0 MB"]);
-  expect(problems(() => 100, 42)).toEqual(["2 descriptors leaked"]);
+  expect(problems((at) => ({ collected: at === 8 ? 300 : 100 + 10 * Math.min(at, 4) }))).toEqual([]);
+  expect(problems((at) => ({ collected: 100 + 5 * at }))).toEqual(["resident MB, collected: grew by 15.0"]);
+  expect(problems((at) => ({ heap: 30 + at }))).toEqual(["heap MB, collected: grew by 3.0"]);
+  expect(problems(() => ({}), 42)).toEqual(["2 descriptors leaked"]);
 });
 
 describe("real clients through a relay", () => {

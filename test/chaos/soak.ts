@@ -1,6 +1,7 @@
 // Mixed traffic with constant churn of clients, while each proxy's memory and descriptors are watched.
 import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { startProxy } from "../support/proxy.ts";
 import { startCluster } from "../support/servers.ts";
 import { until } from "../support/until.ts";
@@ -9,9 +10,17 @@ import { VISITS } from "./visits.ts";
 
 const SEATS = 16;
 const PAUSE_MS = 100;
-const SAMPLES = 600;
-/** A garbage-collected heap wanders by a few MB. */
-const MOST_GROWTH_MB = 8;
+const WORKERS = 2;
+const PERIODS = 10;
+const MB = 1024 * 1024;
+/** Between two collections the resident size wanders by tens of MB, so growth is judged on what a collection leaves. */
+const MOST_GROWTH_MB = { heap: 2, collected: 12 };
+const LABELS = {
+  running: "resident MB, median",
+  collected: "resident MB, collected",
+  heap: "heap MB, collected",
+  open: "descriptors, median",
+};
 
 function descriptors({ pid }) {
   return readdirSync(`/proc/${pid}/fd`).length;
@@ -25,24 +34,49 @@ function median(values) {
   return values.toSorted((a, b) => a - b)[values.length >> 1];
 }
 
-/** The first two fifths are the warm-up, in which code is compiled and the heap finds its size. */
-export function judge({ samples, idle }) {
-  const fifth = (index, field) =>
-    median(samples.slice((index * samples.length) / 5, ((index + 1) * samples.length) / 5).map((each) => each[field]));
-  const [memory, open] = ["memory", "open"].map((field) => [0, 1, 2, 3, 4].map((index) => fifth(index, field)));
+/** The first four periods are the warm-up, in which code is compiled. The last three are compared with the three before. */
+export function judge({ periods, idle }) {
   const problems = [];
-  if (memory[4] - memory[2] > MOST_GROWTH_MB) problems.push(`memory grew by ${(memory[4] - memory[2]).toFixed(1)} MB`);
+  for (const [field, limit] of Object.entries(MOST_GROWTH_MB)) {
+    const values = periods.map((period) => period[field]);
+    const growth = median(values.slice(-3)) - median(values.slice(-6, -3));
+    if (growth > limit) problems.push(`${LABELS[field]}: grew by ${growth.toFixed(1)}`);
+  }
   if (idle.after > idle.before) problems.push(`${idle.after - idle.before} descriptors leaked`);
-  return { memory, open, problems };
+  return problems;
 }
 
-async function visitFor(milliseconds, proxies, seed, onSample = () => {}) {
-  const end = performance.now() + milliseconds;
-  const timer = setInterval(onSample, milliseconds / SAMPLES);
+async function afterCollection(proxy) {
+  proxy.stdout = "";
+  proxy.signal("SIGUSR2");
+  await until(() => proxy.stdout.split("\n").length > WORKERS + 1);
+  const heap = proxy.stdout.split("\n").reduce((sum, bytes) => sum + Number(bytes), 0) / MB;
+  return { heap, collected: residentMb(proxy) };
+}
+
+/** Samples a proxy under load, and gives the figures of each period. */
+async function watch(proxy, milliseconds) {
+  const start = performance.now();
+  const periods = [];
+  while (periods.length < PERIODS) {
+    const [running, open] = [[], []];
+    do {
+      running.push(residentMb(proxy));
+      open.push(descriptors(proxy));
+      await Bun.sleep(250);
+    } while (performance.now() < start + (milliseconds * (periods.length + 1)) / PERIODS);
+    periods.push({ running: median(running), open: median(open), ...(await afterCollection(proxy)) });
+  }
+  return periods;
+}
+
+/** Visits the proxies until `work` is done, and gives its result. */
+async function underVisits(proxies, seed, work) {
+  let done = false;
   let visits = 0;
   const occupy = async (_, seat) => {
     const random = new Random(seed, "seat", seat);
-    while (performance.now() < end) {
+    while (!done) {
       const [proxy, other] = random.shuffled(proxies);
       const options = { db: random.pick([0, 0, 3]), protocol: random.between(2, 3) };
       using client = await proxy.connect(options);
@@ -53,8 +87,8 @@ async function visitFor(milliseconds, proxies, seed, onSample = () => {}) {
       await Bun.sleep(random.below(2 * PAUSE_MS));
     }
   };
-  await Promise.all(Array.from({ length: SEATS }, occupy)).finally(() => clearInterval(timer));
-  return visits;
+  const [result] = await Promise.all([work.finally(() => (done = true)), ...Array.from({ length: SEATS }, occupy)]);
+  return result;
 }
 
 /** The count once every client has gone and the pools have let their spare links go. */
@@ -73,34 +107,31 @@ async function idleDescriptors(proxy) {
 
 export async function soak({ seed, seconds }) {
   await using cluster = await startCluster({ replicas: 1 });
-  await using cached = await startProxy(cluster, { workers: 2, query_cache_enabled: 1, query_cache_mode: 1 });
-  await using splitting = await startProxy(cluster, { workers: 2, read_write_splitting: 1 });
+  const command = [process.execPath, join(import.meta.dir, "collecting-proxy.ts")];
+  const start = (parameters) => startProxy(cluster, { workers: WORKERS, ...parameters }, { command });
+  await using cached = await start({ query_cache_enabled: 1, query_cache_mode: 1 });
+  await using splitting = await start({ read_write_splitting: 1 });
   const proxies = [cached, splitting];
   // Shared links are opened on first use and then stay, so the baseline comes after some traffic.
-  await visitFor(15_000, proxies, `${seed}-first`);
+  await underVisits(proxies, `${seed}-first`, Bun.sleep(15_000));
   const before = await Promise.all(proxies.map(idleDescriptors));
-
-  const samples = proxies.map(() => []);
-  const visits = await visitFor(1000 * seconds, proxies, seed, () => {
-    for (const [at, proxy] of proxies.entries())
-      samples[at].push({ memory: residentMb(proxy), open: descriptors(proxy) });
-  });
+  const periods = await underVisits(proxies, seed, Promise.all(proxies.map((proxy) => watch(proxy, 1000 * seconds))));
   const after = await Promise.all(proxies.map(idleDescriptors));
 
-  console.log(`seed ${seed}: ${visits} visits in ${seconds} s; medians of each fifth`);
+  console.log(`seed ${seed}: ${seconds} s in ${PERIODS} periods`);
   let passed = true;
   for (const [at, proxy] of proxies.entries()) {
-    const { memory, open, problems } = judge({ samples: samples[at], idle: { before: before[at], after: after[at] } });
+    const problems = judge({ periods: periods[at], idle: { before: before[at], after: after[at] } });
     if (/"level":"(error|fatal)"/.test(proxy.log)) problems.push(`it logged errors:\n${proxy.log}`);
-    const [commands, connections] = [
-      await proxy.metric("total_commands_processed"),
-      await proxy.metric("connections_total"),
-    ];
-    console.log(`proxy with ${["the cache", "splitting"][at]}: ${commands} commands, ${connections} connections`);
-    console.log(`  resident MB  ${memory.map((each) => each.toFixed(1)).join("  ")}`);
-    console.log(`  descriptors  ${open.join("  ")}; idle ${before[at]} before, ${after[at]} after`);
+    console.log(`proxy with ${["the cache", "splitting"][at]}: ${await proxy.metric("connections_total")} connections`);
+    for (const [field, label] of Object.entries(LABELS)) {
+      const figures = periods[at].map((period) => period[field].toFixed(field === "open" ? 0 : 1).padStart(7));
+      console.log(`  ${label.padEnd(22)}${figures.join("")}`);
+    }
+    console.log(`  descriptors when idle: ${before[at]} before, ${after[at]} after`);
     for (const problem of problems) console.log(`  FAILED: ${problem}`);
     passed &&= problems.length === 0;
   }
+  console.log(`the backend ran ${await cached.metric("total_commands_processed")} commands`);
   return passed;
 }
