@@ -12,6 +12,20 @@ describe.each(backends)("$name", (backend) => {
   });
   afterAll(() => pair.stop());
 
+  test("HELLO lists the backend's modules", async () => {
+    await pair.compare(["HELLO"], { normalize: (reply) => reply.replace(/\bid\r\n:\d+/, "id") });
+  });
+
+  test("a bad command gets this server's error, also before AUTH", async () => {
+    const commands = [["NOPE"], ["NOPE", "a"], ["GET"], ["AUTH"], ["CLIENT", "NOPE"], ["RESET", "x"]];
+    await pair.compare(commands);
+    await using locked = await startStandalone({ server: backend.server, password: "secret" });
+    await using proxy = await startProxy(locked);
+    using actual = await proxy.connect({ password: null });
+    using expected = await locked.connect({ password: null });
+    expect(await actual.rawPipeline(commands)).toEqual(await expected.rawPipeline(commands));
+  });
+
   test("SCRIPT SHOW gives the client's own text, where the server has it", async () => {
     const text = "return redis.call('GET', KEYS[1])";
     const sha = Bun.SHA1.hash(text, "hex");

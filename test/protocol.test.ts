@@ -2,12 +2,12 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { RedisClient } from "bun";
 import { Redis } from "ioredis";
 import { createClient } from "redis";
-import { encode, parse } from "./support/connection.ts";
+import { encode } from "./support/connection.ts";
 import { backends, startPair } from "./support/differential.ts";
 
 const PASSWORD = "open sesame";
-/** The proxy's own replies follow Redis 7.0. Later releases changed some corners, and are no reference for those. */
-const testOn70 = test.if(backends[0].version.startsWith("7.0."));
+/** Inline commands are split as Redis does it. Valkey joins text to a closing quote, and drops the byte 0xFF. */
+const testOnRedis = test.if(backends[0].name.startsWith("Redis"));
 
 let open;
 let locked;
@@ -41,10 +41,9 @@ async function expectSameAnswers(pair, commands) {
   }
 }
 
-/** HELLO's reply holds the client's id, and ends with the modules, of which the proxy lists none. */
+/** HELLO's reply holds the client's id. */
 function withoutIdentity(reply) {
-  const modules = reply.includes("\r\nmodules\r\n") ? parse(reply).items.at(-1).raw : "";
-  return reply.slice(0, reply.length - modules.length).replace(/\bid\r\n:\d+/, "id\r\n:0");
+  return reply.replace(/\bid\r\n:\d+/, "id\r\n:0");
 }
 
 describe("inline commands", () => {
@@ -60,7 +59,7 @@ describe("inline commands", () => {
     expect(await expectSameUntilClose(open, `${bytes}QUIT\r\n`)).toEndWith("+OK\r\n");
   });
 
-  testOn70.each([
+  testOnRedis.each([
     ["bytes above ASCII", "ECHO \xff\xa0\x85\r\n"],
     ["a reply sent as a request", "+PING\r\n$4\r\nPING\r\n"],
     ["text after a closing quote", 'ECHO "a"b\r\n'],
@@ -161,7 +160,7 @@ describe("connection commands", () => {
     await expectSameAnswers(locked, commands("PING", "SET a 1", "MGET a b", "COMMAND COUNT"));
   });
 
-  testOn70("unknown commands and bad calls, also before AUTH", async () => {
+  test("unknown commands and bad calls, also before AUTH", async () => {
     await expectSameAnswers(open, [["NOPE"], ["nope", "a", "b\r\nc"], [""], ["x".repeat(300), "y".repeat(300), "z"]]);
     await expectSameAnswers(locked, commands("HELLO 3", "NOPE", "GET"));
   });

@@ -22,7 +22,13 @@ describe("connecting", () => {
     await using backend = await (cluster
       ? startCluster({ server, args, shards: 1 })
       : startStandalone({ server, args }));
-    const facts = { cluster, databases: ownDatabases ? 21 : 1, server: valkey ? "valkey" : "redis", version };
+    const facts = {
+      cluster,
+      databases: ownDatabases ? 21 : 1,
+      server: valkey ? "valkey" : "redis",
+      version,
+      modules: expect.any(Array),
+    };
 
     using control = await startControl(backend);
     expect(control.facts).toEqual({ ...facts, maxBulkLength: 2 * 1024 * 1024 });

@@ -50,7 +50,7 @@ function buildContext(start: WorkerStart, workerIndex: number): ProxyContext {
     cache: new QueryCache(start.cacheMemory, settings, keyWatch, counters),
     hotKeys: new HotKeys(settings, mapping),
     record: new RecordView(layout, start.record),
-    catalog: new Catalog(start.commands, policies),
+    catalog: new Catalog(start.commands, policies, facts),
     accounts: new Accounts(settings),
     suggestions: new PinSuggestions(),
     sessions: new Map(),

@@ -5,7 +5,7 @@ import type { Command } from "../commands/command.ts";
 import { perform } from "../commands/execute.ts";
 import type { Invocation } from "../commands/invocation.ts";
 import { isWord } from "../commands/key-positions.ts";
-import { alone, type Policy } from "../commands/policy.ts";
+import { Access, alone, type Policy } from "../commands/policy.ts";
 import type { Session } from "../commands/session.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -32,6 +32,14 @@ export function vet(invocation: Invocation): Reply | null {
 /** Tells the client's features, since a rejected command fails the transaction around it. */
 export function reject(session: Session, reply: Reply, command: Command | null): Reply {
   return session.features.reduce((current, feature) => feature.onRejected?.(current, command) ?? current, reply);
+}
+
+/** For an unknown command or a wrong count of arguments. Valkey tells a stranger of neither. */
+export function rejectMalformed(session: Session, reply: Reply, command: Command | null): Reply {
+  const { server, version } = session.proxy.facts;
+  const needsLogin = session.login === null && command?.access !== Access.anonymous;
+  const loginFirst = needsLogin && server === "valkey" && Bun.semver.order(version, "9.1.0") >= 0;
+  return reject(session, loginFirst ? NO_AUTH : reply, command);
 }
 
 export function policyOf(invocation: Invocation): Policy {

@@ -10,7 +10,7 @@ import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/reques
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
-import { looksLikeHttp, policyOf, reject, vet } from "./admission.ts";
+import { looksLikeHttp, policyOf, reject, rejectMalformed, vet } from "./admission.ts";
 import { countRead, noteWrite, readThroughCache } from "./cached-read.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
@@ -120,7 +120,7 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
       queue,
       frame,
       OTHER_COMMANDS,
-      reject(session, command, catalog.get(args[0].toLowerCase()) ?? null),
+      rejectMalformed(session, command, catalog.get(args[0].toLowerCase()) ?? null),
     );
   const invocation = new Invocation(session, command, args);
   const objection = vet(invocation);

@@ -8,6 +8,7 @@ import { type CommandSpec, parseCommandSpec } from "./command-spec.ts";
 import { forwarded, namesKeysInReply } from "./forward.ts";
 import { keysAreKnown } from "./key-positions.ts";
 import { anyNode, type Policies, type Policy, refuse } from "./policy.ts";
+import { isAtLeast, type ServerFacts } from "./proxy-context.ts";
 
 const TABLE_SIZE = 8192;
 const LOWER = Uint8Array.from({ length: 256 }, (_, byte) => (byte >= 0x41 && byte <= 0x5a ? byte + 0x20 : byte));
@@ -47,8 +48,11 @@ export class Catalog {
   readonly #table = new Array<Command | null>(TABLE_SIZE).fill(null);
   readonly #byName = new Map<string, Command>();
   readonly #checked = new Set<string>();
+  readonly #terse: boolean;
 
-  constructor(specs: CommandSpec[], policies: Policies) {
+  /** `facts` choose the wording of errors. */
+  constructor(specs: CommandSpec[], policies: Policies, facts?: ServerFacts) {
+    this.#terse = facts !== undefined && isAtLeast(facts, "8.8.0");
     this.#policies = new Map(Object.entries(policies));
     const own = Object.entries(policies).flatMap(([name, { arity }]) =>
       arity === undefined ? [] : [{ name, arity, flags: [], keys: [], keysKnown: true, subcommands: [] }],
@@ -88,7 +92,7 @@ export class Catalog {
   /** The command or subcommand that `args` call, or Redis's error for an unknown one or a wrong count. */
   resolve(args: string[]): Command | Reply {
     let command = args[0].length > LONGEST_NAME ? undefined : this.#byName.get(args[0].toLowerCase());
-    if (command === undefined) return unknownCommand(args);
+    if (command === undefined) return unknownCommand(args, this.#terse);
     if (command.subcommands.size > 0 && args.length > 1) {
       const container = command;
       command = container.subcommands.get(quoted(args[1]).toLowerCase());
@@ -138,7 +142,8 @@ function quoted(text: string, limit = 128): string {
   return text.slice(0, limit).split("\0", 1)[0];
 }
 
-function unknownCommand(args: string[]): Reply {
+function unknownCommand(args: string[], terse: boolean): Reply {
+  if (terse && args.length === 1) return error(`ERR unknown command '${quoted(args[0])}'`);
   let rest = "";
   for (let i = 1; i < args.length && rest.length < 128; i++) rest += `'${quoted(args[i], 128 - rest.length)}' `;
   return error(`ERR unknown command '${quoted(args[0])}', with args beginning with: ${rest}`);

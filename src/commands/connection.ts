@@ -1,6 +1,7 @@
 // Commands about the connection itself. None of them reaches the backend's data.
-import { array, bulk, ErrorReply, error, map, OK, simple } from "../resp/replies.ts";
-import type { Reply } from "../resp/reply.ts";
+import type { ModuleFacts } from "../backend/control/facts.ts";
+import { aggregate, array, bulk, ErrorReply, error, type Member, map, OK, simple } from "../resp/replies.ts";
+import type { Protocol, Reply } from "../resp/reply.ts";
 import { parseInteger } from "../resp/request-reader.ts";
 import type { Login } from "./accounts.ts";
 import { wrongArity } from "./catalog.ts";
@@ -56,6 +57,14 @@ function auth({ args, proxy, session }: Invocation): Reply {
   return OK;
 }
 
+function describeModule(protocol: Protocol, fields: ModuleFacts): Reply {
+  const member = (field: ModuleFacts[number]): Member => {
+    if (Array.isArray(field)) return array(field.map(member));
+    return typeof field === "string" ? Buffer.from(field) : field;
+  };
+  return aggregate(protocol === 3 ? "%" : "*", fields.map(member));
+}
+
 function hello({ args, proxy, session }: Invocation): Reply {
   const protocol = args.length > 1 ? parseInteger(args[1]) : session.protocol;
   if (protocol === null) return error("ERR Protocol version is not an integer or out of range");
@@ -84,7 +93,7 @@ function hello({ args, proxy, session }: Invocation): Reply {
     ["id", session.id],
     ["mode", "standalone"],
     ["role", "master"],
-    ["modules", array([])],
+    ["modules", array(proxy.facts.modules.map((fields) => describeModule(protocol, fields)))],
   ]);
 }
 

@@ -1,4 +1,5 @@
 import type { Backend } from "../backend/backend.ts";
+import type { ModuleFacts } from "../backend/control/facts.ts";
 import type { KeyWatch } from "../backend/key-watch.ts";
 import type { Leases } from "../backend/leases.ts";
 import type { HotKeys } from "../cache/hot-keys.ts";
@@ -17,6 +18,8 @@ export interface ServerFacts {
   /** The server's name and version, as HELLO gives them. */
   server: string;
   version: string;
+  /** As at the proxy's start. */
+  modules: ModuleFacts[];
   /** The backend's proto-max-bulk-len. A longer argument would make it close a shared link. */
   maxBulkLength: number;
 }

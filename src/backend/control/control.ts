@@ -29,7 +29,14 @@ const IDLE_PROBE_PERIOD_MS = 1000;
 /** Knows the backend's layout and health. There is one, on the main thread, for all the workers. */
 export class Control {
   topology: Topology = { version: 0, cluster: false, shards: [] };
-  readonly facts: BackendFacts = { cluster: false, databases: 1, server: "", version: "", maxBulkLength: 0 };
+  readonly facts: BackendFacts = {
+    cluster: false,
+    databases: 1,
+    server: "",
+    version: "",
+    modules: [],
+    maxBulkLength: 0,
+  };
   /** Shared with the workers: the number of the current probe round. */
   readonly probeRound: Int32Array;
 

@@ -4,6 +4,9 @@ import { fieldsOf } from "./info.ts";
 import type { Peer } from "./peer.ts";
 import { SetupError } from "./source.ts";
 
+/** Name, value, name, value. */
+export type ModuleFacts = (string | number | string[])[];
+
 export interface BackendFacts {
   cluster: boolean;
   /** How many databases the backend has of its own. */
@@ -11,6 +14,7 @@ export interface BackendFacts {
   /** As HELLO gives them. */
   server: string;
   version: string;
+  modules: ModuleFacts[];
   maxBulkLength: number;
 }
 
@@ -43,7 +47,8 @@ export function checkUsable(peer: Peer, passwordHint = "give it in the backend's
 
 /** May leave `redis` in another database. */
 export async function readFacts(redis: Redis, cluster: boolean): Promise<BackendFacts> {
-  const hello = fieldsOf(await redis.call("HELLO"));
+  const greeting = (await redis.call("HELLO")) as unknown[];
+  const hello = fieldsOf(greeting);
   const databasesName = cluster ? "cluster-databases" : "databases";
   const reply = await unlessRefused(redis.config("GET", databasesName, "proto-max-bulk-len"));
   const config = reply === undefined ? undefined : fieldsOf(reply);
@@ -52,6 +57,7 @@ export async function readFacts(redis: Redis, cluster: boolean): Promise<Backend
     databases: config === undefined ? await countDatabases(redis) : Number(config[databasesName] ?? 1),
     server: hello.server ?? "",
     version: hello.version ?? "",
+    modules: greeting[greeting.indexOf("modules") + 1] as ModuleFacts[],
     maxBulkLength: Number(config?.["proto-max-bulk-len"] ?? DEFAULT_MAX_BULK_LENGTH),
   };
 }
