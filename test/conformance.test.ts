@@ -3,7 +3,9 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { backends, startPair } from "./support/differential.ts";
 import { account, writeConfig } from "./support/operator.ts";
 import { startProxy } from "./support/proxy.ts";
-import { startStandalone } from "./support/servers.ts";
+import { startCluster, startStandalone } from "./support/servers.ts";
+import { until } from "./support/until.ts";
+import { blockedIn } from "./support/waiting.ts";
 
 describe.each(backends)("$name", (backend) => {
   let pair;
@@ -113,3 +115,22 @@ describe.each(backends.filter(({ cluster }) => cluster))(
     });
   },
 );
+
+test("a waiter across slots takes its first key, although a split transaction writes that one last", async () => {
+  await using cluster = await startCluster();
+  await using proxy = await startProxy(cluster, { workers: 2 });
+  const [early, late] = await Promise.all([cluster.primaryOf("a"), cluster.primaryOf("b")]);
+  using waiter = await blockedIn(proxy, "BLPOP b a 0");
+  using writer = await proxy.connect();
+  const looks = await until(() => early.calls("pttl"));
+
+  await late.call("CLIENT", "PAUSE", 30_000, "WRITE");
+  const replies = writer.pipeline(["MULTI", "RPUSH b urgent", "RPUSH a routine", "EXEC"]);
+  // The waiter has heard of the second key, and the proxy has had the time for another call there.
+  await until(async () => (await early.calls("pttl")) > looks);
+  await proxy.call("GET", "{a}other");
+  await late.call("CLIENT", "UNPAUSE");
+
+  expect(await waiter.read()).toEqual(["b", "urgent"]);
+  expect((await replies).at(-1)).toEqual([1, 1]);
+});

@@ -12,6 +12,7 @@ import {
 } from "./pops.ts";
 import { destroyGroup, StreamRead } from "./streams.ts";
 import { clientUnblock, serveUnblocking } from "./unblock.ts";
+import { serveUnfinished } from "./unfinished.ts";
 
 const IN_KEY_ORDER = "across slots the keys are tried one after another, in their order";
 
@@ -56,5 +57,6 @@ export const blockingCommands: Family = {
   start(proxy) {
     serveLines(proxy);
     serveUnblocking(proxy);
+    serveUnfinished(proxy);
   },
 };

@@ -1,13 +1,21 @@
 // Keys across slots: wait in each key's line, and take with a command that does not block.
 import { REPEATABLE } from "../../backend/call.ts";
+import { Count } from "../../metrics/counters.ts";
 import { nilArray } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { awaitTurn, type Interest, Line, nextTicket } from "./lines.ts";
+import { awaitTransactions } from "./unfinished.ts";
 import type { Wait } from "./wait.ts";
 
 /** Gives the command's reply, or null if the key has nothing for it. */
 export type Take = (key: Key) => Promise<Reply | null>;
+
+/** The transaction that stirred a line may also write keys that the waiter prefers, of which it has not heard yet. */
+async function catchUp(stirred: Line, preferred: Line[]): Promise<void> {
+  await awaitTransactions(stirred.key);
+  await Promise.all(preferred.filter((line) => line.failure === null).map((line) => line.look()));
+}
 
 export async function park(
   invocation: Invocation,
@@ -20,6 +28,16 @@ export async function park(
   let resume = (): void => {};
   const waiter = { ticket: nextTicket(proxy), wake: () => resume() };
   const lines = wait.over ? [] : keys.map((key) => Line.join(invocation, key, interestIn(key), waiter));
+  const splitsBefore = proxy.counters.total(Count.split_transactions_total);
+  let caughtUp = false;
+  const turnIn = async (line: Line): Promise<boolean> => {
+    // Once for each waking, or a stream of transactions could keep it from ever taking.
+    if (!caughtUp && proxy.counters.total(Count.split_transactions_total) !== splitsBefore) {
+      caughtUp = true;
+      await catchUp(line, lines.slice(0, lines.indexOf(line)));
+    }
+    return line.interest.solitary ?? awaitTurn(proxy, line.id, waiter.ticket);
+  };
   try {
     if (!wait.over) wait.block();
     while (!wait.over) {
@@ -28,6 +46,7 @@ export async function park(
       if (line?.first !== waiter) {
         // Older waiters may leave something of a key that this one prefers, so it takes from no later key meanwhile.
         line?.observe(waiter);
+        caughtUp = false;
         await new Promise<void>((resolve) => {
           resume = wait.onEnd = resolve;
         });
@@ -36,8 +55,7 @@ export async function park(
       const { stirs } = line;
       const hasTurn = await new Promise<boolean>((resolve, reject) => {
         wait.onEnd = () => resolve(false);
-        if (line.interest.solitary) resolve(true);
-        else awaitTurn(proxy, line.id, waiter.ticket).then(resolve, reject);
+        turnIn(line).then(resolve, reject);
       });
       if (wait.over || lines.find((other) => other.stirred) !== line) continue;
       const reply = hasTurn ? await take(keys[at]) : null;

@@ -3,9 +3,10 @@ import { GUARDED, MULTI_KEY } from "../../backend/call.ts";
 import { notRun } from "../../backend/failures.ts";
 import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { holdWaiters } from "../blocking/unfinished.ts";
 import { countSplitTransaction, type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
 import { replyFor } from "../execute.ts";
-import type { Invocation } from "../invocation.ts";
+import type { Invocation, Key } from "../invocation.ts";
 import { databaseWrittenBy } from "../moves/databases.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import { busyWatchOf } from "../scripts/busy.ts";
@@ -90,6 +91,10 @@ function objectionToSplit(exec: Invocation, steps: Step[], keys: NamedKey[], nee
   return nodes.find((node) => node?.downSince)?.downError() ?? null;
 }
 
+function keysOf(steps: Step[]): Key[] {
+  return steps.flatMap((step) => step.invocation.keys);
+}
+
 function databaseOf(exec: Invocation, steps: Step[]): number {
   return steps.find((step) => step.invocation.keys.length > 0)?.invocation.database ?? exec.database;
 }
@@ -112,14 +117,16 @@ async function execute(exec: Invocation, queued: Queued[], watch: Watch | undefi
   if (watch?.firstKey !== undefined) slots.add(watch.firstKey.slot);
   // One script is atomic wherever it proves to belong.
   const loneScript = steps.length === 1 && runsScript(steps[0].invocation) && steps[0].invocation.keys.length === 0;
-  if (slots.size > 1 || (!loneScript && steps.some((step) => step.kind === "alone"))) {
-    const keys = [...(watch?.keys.values() ?? []), ...steps.flatMap((step) => step.invocation.keys)];
+  const split = slots.size > 1 || (!loneScript && steps.some((step) => step.kind === "alone"));
+  if (split) {
+    const keys = [...(watch?.keys.values() ?? []), ...keysOf(steps)];
     const refusal = objectionToSplit(exec, steps, keys, watch ? WATCH_NEEDS : refusing ? REFUSE_NEEDS : null);
     if (refusal !== null) return refusal;
     countSplitTransaction(proxy, databaseOf(exec, steps), keys.length > 0 ? keys : [{ name: "", slot: 0 }]);
   }
   exec.written = writtenBy(queued);
-  const reply = await new Execution(exec, steps, watch).run();
+  const running = new Execution(exec, steps, watch).run();
+  const reply = await (split ? holdWaiters(proxy, keysOf(steps), running) : running);
   exec.written = writtenBy(queued);
   return reply;
 }
