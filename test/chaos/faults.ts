@@ -114,12 +114,35 @@ async function killReplica({ rig: { cluster }, random, note }) {
   await rejoin(cluster, shard);
 }
 
-/** A replica whose writes are paused still answers reads, from data that grows old. */
-async function lagReplicas({ rig: { cluster }, random, note }) {
+async function setMode(proxy, mode, note) {
+  note(`set proxy ${proxy.id} to ${JSON.stringify(mode)}`);
+  // While it changes, only what both modes promise holds.
+  proxy.mode = { cache: proxy.mode.cache || mode.cache, splitting: proxy.mode.splitting || mode.splitting };
+  await proxy.call("CONFIG", "SET", ...Object.entries(parametersFor(mode)).flat());
+  proxy.mode = mode;
+}
+
+async function switchMode({ rig, random, note }) {
+  const proxy = await random.pick(rig.proxies);
+  await setMode(proxy, MODES[(MODES.indexOf(proxy.mode) + 1) % MODES.length], note);
+}
+
+/** A replica whose writes are paused still answers reads, from data that grows old. The cache would take those reads. */
+async function lagReplicas({ rig, random, note }) {
+  const proxy = await random.pick(rig.proxies);
+  const { mode } = proxy;
+  await setMode(proxy, { cache: false, splitting: true }, note);
+  await Bun.sleep(300);
   const duration = random.between(300, 800);
   note(`hold replication back for ${duration} ms`);
-  for (const { replicas } of cluster.shards) await replicas[0].call("CLIENT", "PAUSE", duration, "WRITE");
+  const pause = async (replica) => {
+    using connection = await replica.connect();
+    await connection.call("CLIENT", "PAUSE", duration, "WRITE");
+  };
+  // The other deck may have killed or frozen one.
+  void Promise.allSettled(rig.cluster.shards.map(({ replicas }) => pause(replicas[0])));
   await Bun.sleep(duration);
+  await setMode(proxy, mode, note);
 }
 
 async function cutMidReply({ rig, random, note }) {
@@ -144,15 +167,6 @@ async function delayReplies({ rig, random, note }) {
   relay.delay = 0;
 }
 
-async function switchMode({ rig, random, note }) {
-  const proxy = await random.pick(rig.proxies);
-  const mode = MODES[(MODES.indexOf(proxy.mode) + 1) % MODES.length];
-  note(`set proxy ${proxy.id} to ${JSON.stringify(mode)}`);
-  proxy.mode = { cache: proxy.mode.cache || mode.cache, splitting: proxy.mode.splitting || mode.splitting };
-  await proxy.call("CONFIG", "SET", ...Object.entries(parametersFor(mode)).flat());
-  proxy.mode = mode;
-}
-
 async function killProxy({ rig, random, note }) {
   const seat = random.below(2);
   const proxy = await rig.proxies[seat];
@@ -175,7 +189,6 @@ export const DECKS = [
     freeze("primary", BACKEND_TIMEOUT, 1.6 * BACKEND_TIMEOUT),
     freeze("replica", 300, 1.6 * BACKEND_TIMEOUT),
     killReplica,
-    lagReplicas,
   ],
-  [...Array(12).fill(cutMidReply), ...Array(3).fill([cutAll, delayReplies, switchMode]).flat(), killProxy],
+  [...Array(12).fill(cutMidReply), ...Array(3).fill([cutAll, delayReplies, switchMode, lagReplicas]).flat(), killProxy],
 ];
