@@ -8,7 +8,7 @@ import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
 import { log, throttled } from "../metrics/log.ts";
 import { Frame, NO_BYTES } from "../resp/frame.ts";
-import { Outbox } from "../resp/outbox.ts";
+import { Outbox, type Writable } from "../resp/outbox.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ANONYMOUS_LIMITS, ProtocolError, type RequestLimits, RequestReader } from "../resp/request-reader.ts";
@@ -34,6 +34,8 @@ const NOT_A_COMMAND = -1;
 /** Why dispatch has stopped, although there may be input. */
 const Stall = { none: 0, untilEmpty: 1, window: 2, output: 3, preparing: 4 } as const;
 type Stall = (typeof Stall)[keyof typeof Stall];
+
+const NOWHERE: Writable = { write: (_bytes, _offset, length) => length };
 
 /** Dispatch never nests, so all clients of a worker share one frame. */
 const frame = new Frame();
@@ -117,6 +119,14 @@ export class Client implements Connection, RequestQueue {
     // As in Redis, a client that hangs up while it is blocked has left, and must be given nothing.
     if (this.session.blocker !== null || this.lingeringSince !== 0) this.close();
     else this.drain();
+  }
+
+  /** A client may hang up without reading. Redis would have run what it sent, so that still runs. */
+  onSocketClosed(): void {
+    // Behind replies that it never took, there may be far more to fetch for nobody.
+    if (this.#reader.size === 0 || this.#stall === Stall.output) return this.close();
+    this.#outbox.attach(NOWHERE);
+    this.onPeerClosed();
   }
 
   onWritten(count: number): void {

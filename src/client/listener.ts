@@ -94,7 +94,7 @@ export class Listener {
       data: (socket, chunk) => socket.data?.onData(chunk),
       drain: (socket) => socket.data?.onDrain(),
       end: (socket) => socket.data?.onPeerClosed(),
-      close: (socket) => socket.data?.close(),
+      close: (socket) => socket.data?.onSocketClosed(),
       error: (socket, cause) => {
         log.error({ err: cause }, "closed a client after an error in the proxy");
         socket.data?.close();
@@ -116,7 +116,7 @@ export class Listener {
       },
       close: (socket) => {
         if (this.#endHandshake(socket)) this.#proxy.counters.add(Count.connected_clients, -1);
-        socket.data?.close();
+        socket.data?.onSocketClosed();
       },
     };
   }
