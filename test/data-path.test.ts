@@ -15,3 +15,13 @@ test("a client that writes a pipeline and hangs up unread has all of it run, and
   await until(async () => (await observer.info("clients")).connected_clients === 1);
   expect(await observer.call("GET", "n")).toBe("600");
 });
+
+test("a read that makes the node close the shared link is tried only a few times", async () => {
+  await using server = await startStandalone({ args: ["--client-output-buffer-limit", "normal 1mb 0 0"] });
+  await server.primary.call("SETRANGE", "big", 3_000_000, "x");
+  await using proxy = await startProxy(server, { backend_timeout: 1000 });
+  const before = await server.primary.calls("getrange");
+  await expect(proxy.call("GETRANGE", "big", 0, -1)).rejects.toThrow("lost the link to shard 0");
+  expect((await server.primary.calls("getrange")) - before).toBeLessThanOrEqual(5);
+  expect(await proxy.call("INCR", "n")).toBe(1);
+});

@@ -43,6 +43,8 @@ export interface Detour {
   refusal: Reply | null;
   /** The node will take no write for this slot, so none of the origin's later writes has run there either. */
   wrongNode: boolean;
+  /** How often a link has died with this call's reply next in line. */
+  linksLost: number;
 }
 
 /** One message for a backend, and the one reply that it is owed. Fields are set in the constructor alone, for speed. */

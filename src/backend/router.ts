@@ -44,6 +44,8 @@ export class Router implements CallHandler {
   /** By slot, and only true while `#holding`. */
   readonly #inFlight = new Int32Array(SLOT_COUNT);
   readonly #held = new Map<number, Call[]>();
+  /** By slot and origin: the held calls that a node has refused or disowned since the slot's last release. */
+  readonly #turnedAway = new Map<number, Map<object | null, Call[]>>();
   /** From the first fence until a retry finds none left. Testing it is the only cost while nothing goes wrong. */
   #holding = false;
   #sequence = 0;
@@ -129,7 +131,12 @@ export class Router implements CallHandler {
         // Repeated now, this read could see a write that its client sent after it.
         answers.push([call, notRun(cause)]);
       } else {
-        this.#hold(call);
+        const detour = this.#hold(call);
+        // The call next in line may be why the node closes the link, which fails other clients' writes each time.
+        if (mayHaveRun && i === 0 && ++detour.linksLost > 1) {
+          detour.retryAt = performance.now() + RETRY_MS * 4 ** (detour.linksLost - 1);
+          detour.refusal = notRun(cause);
+        }
       }
     }
     // Only now that every survivor is behind its fence may a callback send anything.
@@ -188,32 +195,32 @@ export class Router implements CallHandler {
     detour.refusal = redirect === null ? verdict : null;
     detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners.get(call.slot) } : null;
     detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
+    if (detour.wrongNode || detour.refusal !== null) {
+      const byOrigin = this.#turnedAway.getOrInsertComputed(call.slot, () => new Map());
+      byOrigin.getOrInsertComputed(call.origin, () => []).push(call);
+    }
     return true;
   }
 
   /** A demoted primary turns a write away, but answers the read behind it, which must then be made again. */
   #ranOnDemoted(read: Call): boolean {
     if ((read.flags & REPEATABLE) === 0 || read.origin === null) return false;
-    const turnedAway = (call: Call): boolean =>
-      call.origin === read.origin && call.detour?.wrongNode === true && byOrder(call, read) < 0;
-    return this.#held.get(read.slot)?.some(turnedAway) ?? false;
+    const turnedAway = this.#turnedAway.get(read.slot)?.get(read.origin);
+    return turnedAway?.some((call) => call.detour?.wrongNode === true && byOrder(call, read) < 0) ?? false;
   }
 
   /** A node can refuse one call and accept the next, as when it ends loading. The first must then not run late. */
   #failOvertaken(answered: Call): void {
-    const held = this.#held.get(answered.slot);
-    if (held === undefined || answered.origin === null) return;
+    const { slot, origin, flags } = answered;
+    const byOrigin = origin === null ? undefined : this.#turnedAway.get(slot);
     const isOvertaken = (call: Call): boolean =>
-      call.detour?.refusal != null &&
-      call.origin === answered.origin &&
-      byOrder(call, answered) < 0 &&
-      (call.flags & answered.flags & REPEATABLE) === 0;
-    if (!held.some(isOvertaken)) return;
-    const overtaken = held.filter(isOvertaken);
-    this.#held.set(
-      answered.slot,
-      held.filter((call) => !isOvertaken(call)),
-    );
+      call.detour?.refusal != null && byOrder(call, answered) < 0 && (call.flags & flags & REPEATABLE) === 0;
+    const turnedAway = byOrigin?.get(origin);
+    if (!turnedAway?.some(isOvertaken)) return;
+    const overtaken = new Set(turnedAway.filter(isOvertaken));
+    const remains = (call: Call): boolean => !overtaken.has(call);
+    byOrigin?.set(origin, turnedAway.filter(remains));
+    this.#held.set(slot, this.#fence(slot).filter(remains));
     for (const call of overtaken) call.onReply(call.detour?.refusal as Reply);
   }
 
@@ -243,13 +250,15 @@ export class Router implements CallHandler {
   #hold(call: Call): Detour {
     this.#fence(call.slot).push(call);
     const deadline = performance.now() + this.#context.settings.backend_timeout;
-    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null, wrongNode: false };
+    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null, wrongNode: false, linksLost: 0 };
     return call.detour;
   }
 
   #release(slot: number): void {
     const held = this.#held.get(slot);
     if (held === undefined || this.#inFlight[slot] > 0) return;
+    // Whatever is kept below keeps its origin's later calls back too, so nothing can overtake it.
+    this.#turnedAway.delete(slot);
     const now = performance.now();
     const owner = this.owners.get(slot);
     const kept: Call[] = [];
