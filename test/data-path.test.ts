@@ -25,3 +25,16 @@ test("a read that makes the node close the shared link is tried only a few times
   expect((await server.primary.calls("getrange")) - before).toBeLessThanOrEqual(5);
   expect(await proxy.call("INCR", "n")).toBe(1);
 });
+
+test("an argument past the node's client-query-buffer-limit is refused before it can close the shared link", async () => {
+  const MB = 1024 * 1024;
+  await using server = await startStandalone({ args: ["--client-query-buffer-limit", "1mb"] });
+  await using proxy = await startProxy(server);
+  for (const limit of [MB, 2 * MB]) {
+    expect(await proxy.call("SET", "k", "x".repeat(limit - 2))).toBe("OK");
+    using client = await proxy.connect();
+    client.write(`*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$${limit - 1}\r\n`);
+    expect(await client.readRaw()).toBe("-ERR Protocol error: invalid bulk length\r\n");
+    await proxy.call("CONFIG", "SET", "client-query-buffer-limit", 2 * limit);
+  }
+});

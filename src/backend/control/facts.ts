@@ -1,4 +1,5 @@
 import type { Redis } from "ioredis";
+import { BULK_LIMITS, longestArgument } from "../bulk-limit.ts";
 import { isReplyError } from "./connection.ts";
 import { fieldsOf } from "./info.ts";
 import type { Peer } from "./peer.ts";
@@ -19,7 +20,6 @@ export interface BackendFacts {
 }
 
 const OLDEST_MAJOR_VERSION = 7;
-const DEFAULT_MAX_BULK_LENGTH = 512 * 1024 * 1024;
 const MAX_DATABASES = 2 ** 31 - 1;
 const CERTIFICATE_CODE = /CERT|UNABLE_TO_|INVALID_CA|INVALID_PURPOSE|HOSTNAME_MISMATCH|UNKNOWN_CA/;
 
@@ -50,7 +50,7 @@ export async function readFacts(redis: Redis, cluster: boolean): Promise<Backend
   const greeting = (await redis.call("HELLO")) as unknown[];
   const hello = fieldsOf(greeting);
   const databasesName = cluster ? "cluster-databases" : "databases";
-  const reply = await unlessRefused(redis.config("GET", databasesName, "proto-max-bulk-len"));
+  const reply = await unlessRefused(redis.config("GET", databasesName, ...BULK_LIMITS));
   const config = reply === undefined ? undefined : fieldsOf(reply);
   return {
     cluster,
@@ -58,7 +58,7 @@ export async function readFacts(redis: Redis, cluster: boolean): Promise<Backend
     server: hello.server ?? "",
     version: hello.version ?? "",
     modules: greeting[greeting.indexOf("modules") + 1] as ModuleFacts[],
-    maxBulkLength: Number(config?.["proto-max-bulk-len"] ?? DEFAULT_MAX_BULK_LENGTH),
+    maxBulkLength: longestArgument(config ?? {}),
   };
 }
 

@@ -1,5 +1,7 @@
 // CONFIG: the proxy's parameters on all its workers, and Redis's on every node.
 import type { Backend } from "../../backend/backend.ts";
+import { BULK_LIMITS, longestArgument } from "../../backend/bulk-limit.ts";
+import { fieldsOf } from "../../backend/control/info.ts";
 import { changeSettings } from "../../config/changes.ts";
 import {
   findParameter,
@@ -31,7 +33,6 @@ import { resetOwnStatistics } from "./info.ts";
 const SECRET = /^(requirepass|(master|primary)(auth|user)|hash-seed)$|-pass$|password|secret/;
 const OF_ONE_NODE =
   /^(cluster-|repl-|replica|slave|dual-channel-|slot-migration-|tls-|rdma-|unixsocket|bind|enable-|syslog-)|^(dir|dbfilename|append(file|dir)name|(log|pid|acl)file|protected-mode|availability-zone|import-mode)$/;
-const BULK_LIMIT = "proto-max-bulk-len";
 /** Another proxy, or an operator, may change the limit on the nodes. */
 const BULK_LIMIT_POLL_MS = 5000;
 
@@ -110,8 +111,8 @@ async function setOnEveryNode(backend: Backend, pairs: [string, string][]): Prom
 }
 
 async function followBulkLimit(backend: Backend): Promise<void> {
-  const replies = await askEveryShard(backend, ["CONFIG", "GET", BULK_LIMIT]);
-  const limit = Math.min(...replies.map((reply) => reply.elements()[1].integer));
+  const replies = await askEveryShard(backend, ["CONFIG", "GET", ...BULK_LIMITS]);
+  const limit = Math.min(...replies.map((reply) => longestArgument(fieldsOf(reply.value()))));
   await bulkLimitChanged.askWorkers(limit);
 }
 
@@ -136,7 +137,7 @@ async function set({ proxy, args }: Invocation): Promise<Reply> {
     await changeSettings.askMain(own).catch((cause: Error) => Promise.reject(failure("maxclients", cause.message)));
   }
   for (const name of Object.keys(own)) unsaved(proxy).add(name);
-  if (passed.some(([name]) => name.toLowerCase() === BULK_LIMIT)) await followBulkLimit(proxy.backend);
+  if (passed.some(([name]) => BULK_LIMITS.includes(name.toLowerCase()))) await followBulkLimit(proxy.backend);
   return OK;
 }
 
