@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { encode } from "./support/connection.ts";
 import { startProxy } from "./support/proxy.ts";
-import { startStandalone } from "./support/servers.ts";
+import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
 test("a client that writes a pipeline and hangs up unread has all of it run, and is then forgotten", async () => {
@@ -37,4 +37,21 @@ test("an argument past the node's client-query-buffer-limit is refused before it
     expect(await client.readRaw()).toBe("-ERR Protocol error: invalid bulk length\r\n");
     await proxy.call("CONFIG", "SET", "client-query-buffer-limit", 2 * limit);
   }
+});
+
+test("an MGET that one shard redirects sees no newer value on another than the GET behind it", async () => {
+  await using cluster = await startCluster();
+  await using proxy = await startProxy(cluster);
+  using client = await proxy.connect();
+  await client.call("MSET", "a", "old", "b", "moved");
+  const { source, move } = await cluster.beginMoveOf("b", 1);
+  await move("b");
+  const owner = await cluster.primaryOf("a");
+  await owner.call("CONFIG", "RESETSTAT");
+  source.freeze();
+  const replies = client.pipeline(["MGET a b {a}absent b", "GET a"]);
+  await until(async () => (await owner.calls("get")) === 1);
+  await owner.call("SET", "a", "new");
+  source.thaw();
+  expect(await replies).toEqual([["old", "moved", null, "moved"], "old"]);
 });

@@ -1,5 +1,5 @@
 // MGET from the frame's bytes, with no string or object for each key. It is only a shortcut: at the first redirect or
-// failure it starts again by the plan in split.ts, which knows how to wait and follow.
+// failure it asks for the missing values by the plan in split.ts, which knows how to wait and follow.
 import { BLOCK, Call, NO_SLOT } from "../backend/call.ts";
 import type { SharedLink } from "../backend/shared-link.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
@@ -70,7 +70,7 @@ class Batch extends Call {
 
 export class Gather {
   #table = new Int32Array(0);
-  /** By key: the bytes that hold its value. */
+  /** By key: the bytes that hold its value, or NO_BYTES until that has come. */
   #sources: Buffer[] = [];
   /** The reads that the values lie in. */
   readonly #held: Chunk[] = [];
@@ -136,7 +136,7 @@ export class Gather {
       if (this.#failed) batch.link = null;
       else batch.link.send(batch);
     }
-    if (this.#failed) this.#startAgain(request);
+    if (this.#failed) this.#askForMissing(request);
   }
 
   /** Returns false when a node cannot be asked now. */
@@ -228,13 +228,17 @@ export class Gather {
   onBatchDone(): void {
     if (--this.#owed > 0) return;
     const request = this.#request as Request;
-    if (this.#failed) return this.#startAgain(request);
+    if (this.#failed) return this.#askForMissing(request);
     if (this.#whole !== null) {
       const whole = this.#whole;
       this.recycle();
       return request.onReply(whole);
     }
     if (this.#slotCount > 1) request.origin.proxy.counters.add(Count.splits_total);
+    this.#answer(request);
+  }
+
+  #answer(request: Request): void {
     const header = arrayHeaders[this.#keyCount] ?? encoded(`*${this.#keyCount}\r\n`);
     request.tail = this;
     request.onReply(new Reply(header.bytes, header.start, header.end, null, header.size + this.#size));
@@ -262,14 +266,22 @@ export class Gather {
     if (this.#sources.length <= POOLED_KEYS && pool.length < POOL_SIZE) pool.push(this);
   }
 
-  #startAgain(request: Request): void {
+  #askForMissing(request: Request): void {
     const session = request.origin;
     // Later, because parsing now would overwrite the frame that another client may be in the middle of.
     queueMicrotask(async () => {
       const frame = new Frame();
       frame.parse(request.bytes, request.start, request.end, MAX_COUNT, MAX_COUNT);
       const command = session.proxy.catalog.get("mget") as Command;
-      request.onReply(await perform(new Invocation(session, command, frame.arguments())));
+      // A value that has come is kept: read again, it could be newer than one that the client's next read has seen.
+      const missing = Array.from({ length: this.#keyCount }, (_, key) => key).filter(
+        (key) => this.#sources[key] === NO_BYTES,
+      );
+      const args = ["MGET", ...missing.map((key) => frame.argument(key + 1))];
+      const reply = await perform(new Invocation(session, command, args));
+      if (reply.isError) return request.onReply(reply);
+      for (const [at, value] of reply.elements().entries()) this.#keep(missing[at], value);
+      this.#answer(request);
     });
   }
 }
