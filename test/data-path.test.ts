@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { encode } from "./support/connection.ts";
-import { startProxy } from "./support/proxy.ts";
+import { runCli, startProxy } from "./support/proxy.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
@@ -54,4 +54,10 @@ test("an MGET that one shard redirects sees no newer value on another than the G
   await owner.call("SET", "a", "new");
   source.thaw();
   expect(await replies).toEqual([["old", "moved", null, "moved"], "old"]);
+});
+
+test("max_client_input cannot be raised to where a request's offsets would overflow", async () => {
+  const { status, log } = await runCli(["--max-client-input", "4gb"]);
+  expect(status).not.toBe(0);
+  expect(log).toContain("at most 1gb");
 });

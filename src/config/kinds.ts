@@ -47,9 +47,10 @@ export function integer(min: number, max?: number): Kind<number> {
   return quantity("n", allowed, NO_UNITS, min, max ?? Number.MAX_SAFE_INTEGER);
 }
 
-export function size(min: number): Kind<number> {
-  const allowed = `a size in bytes or with a unit (kb, mb, gb)${min > 0 ? `, at least ${min / KB}kb` : ""}`;
-  return quantity("size", allowed, BYTES, min, Number.MAX_SAFE_INTEGER);
+export function size(min: number, max?: number): Kind<number> {
+  const most = max === undefined ? "" : ` and at most ${max / GB}gb`;
+  const allowed = `a size in bytes or with a unit (kb, mb, gb)${min > 0 ? `, at least ${min / KB}kb` : ""}${most}`;
+  return quantity("size", allowed, BYTES, min, max ?? Number.MAX_SAFE_INTEGER);
 }
 
 export function milliseconds(min: number, max = LONGEST_TIMER_MS): Kind<number> {

@@ -81,7 +81,8 @@ const table = {
   tcp_keepalive: live(seconds(32_767), 300, "Idle time before TCP keepalive probes a new client; 0 is off"),
   auth_timeout: live(milliseconds(50), 10_000, "How long a client has to authenticate"),
   max_client_requests: live(integer(1), 1024, "The most requests that one client has in flight"),
-  max_client_input: live(size(KB), GB, "The most input held for one client"),
+  // Offsets into a client's input have 31 bits, and its buffer may be twice what it holds.
+  max_client_input: live(size(KB, GB), GB, "The most input held for one client"),
   max_client_output: live(size(KB), GB, "The most output held for one client"),
   max_subscriber_output: live(size(KB), 32 * MB, "The most output held for one subscriber"),
   max_buffer_memory: live(size(KB), GB, "The most input and output held for all clients; the largest holder is closed first"),
