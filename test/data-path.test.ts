@@ -49,8 +49,8 @@ test("an MGET that one shard redirects sees no newer value on another than the G
   const owner = await cluster.primaryOf("a");
   await owner.call("CONFIG", "RESETSTAT");
   source.freeze();
-  const replies = client.pipeline(["MGET a b {a}absent b", "GET a"]);
-  await until(async () => (await owner.calls("get")) === 1);
+  const replies = client.pipeline(["MGET a b absent b", "GET a"]);
+  await until(async () => (await owner.calls("get")) >= 2);
   await owner.call("SET", "a", "new");
   source.thaw();
   expect(await replies).toEqual([["old", "moved", null, "moved"], "old"]);
@@ -60,4 +60,26 @@ test("max_client_input cannot be raised to where a request's offsets would overf
   const { status, log } = await runCli(["--max-client-input", "4gb"]);
   expect(status).not.toBe(0);
   expect(log).toContain("at most 1gb");
+});
+
+test("a client's MGETs and GETs never see a counter go back while its slot moves", async () => {
+  await using cluster = await startCluster();
+  await using proxy = await startProxy(cluster);
+  using reader = await proxy.connect();
+  using writer = await proxy.connect();
+  const reads = Array.from({ length: 60 }, (_, i) => (i % 3 === 0 ? "GET n" : "MGET n a b c"));
+  const seen = [];
+  let moving = true;
+  const repeat = async (step) => {
+    while (moving) await step();
+  };
+  const loads = [
+    repeat(() => writer.pipeline(Array(20).fill("INCR n"))),
+    repeat(async () => seen.push(...(await reader.pipeline(reads)).map((reply) => Number([reply].flat()[0])))),
+  ];
+  for (let move = 0; move < 12; move++) await cluster.moveSlotOf("n");
+  moving = false;
+  await Promise.all(loads);
+  expect(seen.filter((value, at) => !(value >= (seen[at - 1] ?? 0)))).toEqual([]);
+  expect(await proxy.metric("redirects_total")).toBeGreaterThan(0);
 });

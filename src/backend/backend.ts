@@ -120,7 +120,7 @@ export class Backend {
 
   *callsInFlight(): Iterable<Call> {
     for (const node of [...this.#nodes.values(), ...this.#retired])
-      for (const link of node.links) yield* link?.calls ?? [];
+      for (const link of node.links) yield* link?.scatter() ?? [];
   }
 
   /** Resolves with a view that is no older than the question. */

@@ -17,6 +17,8 @@ export const SCRIPT = 16;
 export const BLOCK = 32;
 /** It was sent to a replica, and falls back to the primary. */
 export const ON_REPLICA = 64;
+/** It is a `Batch`. */
+export const BATCH = 128;
 
 /** The slot of a call that is addressed to a node, and follows no redirect. */
 export const NO_SLOT = -1;
@@ -108,6 +110,15 @@ export class CommandCall extends Call {
 export interface Absorbing extends Call {
   /** Offered each reply first. Returns false for the last one, which then goes to `onReply`. */
   absorb(reply: Reply): boolean;
+}
+
+/**
+ * Reads of several slots of one node, as one call for as long as nothing goes wrong. It is sent only while no slot is
+ * fenced, and before an error, a lost link or a fence is handled it gives its place to an ordinary call for each slot.
+ */
+export interface Batch extends Absorbing {
+  /** For the replies that it still awaits, in their order. */
+  scatter(): Call[];
 }
 
 export interface BlockResult {

@@ -4,7 +4,7 @@ import { type Argument, encodeCommand } from "../resp/frame.ts";
 import { Outbox } from "../resp/outbox.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ReplyReader } from "../resp/reply-reader.ts";
-import { type Absorbing, BLOCK, type Call } from "./call.ts";
+import { type Absorbing, BATCH, type Batch, BLOCK, type Call } from "./call.ts";
 
 const PUSH = 0x3e;
 const KEEPALIVE_MS = 15_000;
@@ -82,10 +82,19 @@ export class Link {
     return this.#first === null;
   }
 
-  /** Oldest first. */
-  get calls(): Call[] {
+  /** Replaces every batch by its parts, and returns all the calls, oldest first. */
+  scatter(): Call[] {
     const calls: Call[] = [];
-    for (let call = this.#first; call !== null; call = call.nextOnLink) calls.push(call);
+    for (let call = this.#first; call !== null; call = this.#first) {
+      this.#first = call.nextOnLink;
+      call.nextOnLink = null;
+      const parts = (call.flags & BATCH) !== 0 ? (call as Batch).scatter() : [call];
+      if (call === this.#firstUnwritten) this.#firstUnwritten = parts[0];
+      for (const part of parts) calls.push(part);
+    }
+    for (const [at, call] of calls.entries()) call.nextOnLink = calls[at + 1] ?? null;
+    this.#first = calls[0] ?? null;
+    this.#last = calls.at(-1) ?? null;
     return calls;
   }
 
@@ -115,7 +124,13 @@ export class Link {
       if (!this.#owner.onUnrequested(reply)) this.close("the node sent a reply that nobody asked for");
       return;
     }
-    if ((call.flags & BLOCK) !== 0 && (call as Absorbing).absorb(reply)) return;
+    if ((call.flags & BLOCK) !== 0) {
+      if ((call.flags & BATCH) !== 0 && reply.isError) {
+        this.scatter();
+        return this.onReply(reply);
+      }
+      if ((call as Absorbing).absorb(reply)) return;
+    }
     // Remove it first: the callback may send on this link, or close it.
     this.#first = call.nextOnLink;
     if (this.#first === null) this.#last = null;
@@ -142,7 +157,7 @@ export class Link {
     this.ready = false;
     this.#outbox.close();
     this.#socket?.terminate();
-    const written = this.calls;
+    const written = this.scatter();
     const unwritten = this.#firstUnwritten === null ? [] : written.splice(written.indexOf(this.#firstUnwritten));
     for (const call of written.concat(unwritten)) call.nextOnLink = null;
     this.#first = this.#last = this.#firstUnwritten = null;

@@ -2,6 +2,7 @@ import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
 import { encodeCommand } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
 import {
+  type Batch,
   BLOCK,
   type Block,
   type Call,
@@ -29,7 +30,7 @@ export interface Directory {
   /** The primary that a redirect names, if the cluster lists it. */
   resolve(redirect: Redirect, from: Node): Node | undefined;
   refreshSoon(): void;
-  /** What all shared links still owe. */
+  /** What all shared links still owe, with batches taken apart. */
   callsInFlight(): Iterable<Call>;
 }
 
@@ -72,6 +73,19 @@ export class Router implements CallHandler {
     const first = !this.#held.has(slot);
     this.#hold(call);
     if (first) this.#release(slot);
+  }
+
+  /** Where a batch for the slot may go now, or null when its reads must take the usual way. */
+  linkForBatch(slot: number, lane: number): SharedLink | null {
+    const node = this.owners.get(slot);
+    if (node === null || node.unavailableSince !== 0 || this.#holding) return null;
+    const link = node.link(lane);
+    return link.downSince === 0 ? link : null;
+  }
+
+  sendBatch(batch: Batch, link: SharedLink): void {
+    batch.sequence = this.#sequence = (this.#sequence + 1) | 0;
+    link.send(batch);
   }
 
   /** The caller keeps its origin's later writes back until this is answered, so it needs no fence. */

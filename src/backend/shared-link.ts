@@ -43,8 +43,8 @@ export class SharedLink implements LinkOwner {
     return this.#link.idle;
   }
 
-  get calls(): Call[] {
-    return this.#link.calls;
+  scatter(): Call[] {
+    return this.#link.scatter();
   }
 
   send(call: Call): void {

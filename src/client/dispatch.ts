@@ -72,15 +72,15 @@ function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
     ? readThroughCache(queue, command, frame, frame.count - 1, NO_SLOT)
     : null;
   if (outcome !== null) return outcome;
-  if (session.pendingWrites > 0 || session.tracking || session.proxy.settings.read_write_splitting) {
-    const started = interpret(queue, frame, true);
-    if (started) countRead(session, frame, frame.count - 1);
-    return started;
-  }
   countRead(session, frame, frame.count - 1);
+  const mget = Gather.of(session, frame);
+  if (session.proxy.settings.read_write_splitting || !mget.assign(session)) {
+    mget.recycle();
+    return interpret(queue, frame, true);
+  }
   const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
-  Gather.of(session, frame).send(request);
+  mget.send(request);
   return true;
 }
 

@@ -1,19 +1,15 @@
-// MGET from the frame's bytes, with no string or object for each key. It is only a shortcut: at the first redirect or
-// failure it asks for the missing values by the plan in split.ts, which knows how to wait and follow.
-import { BLOCK, Call, NO_SLOT } from "../backend/call.ts";
+// MGET from the frame's bytes, with no string or object for each key. It gives what the plan in split.ts gives, which
+// serves wherever this shortcut cannot: in MULTI, with replicas, or while a node is down or a slot is fenced.
+import { BATCH, type Batch, BLOCK, Call, CommandCall, MULTI_KEY, NO_SLOT, REPEATABLE } from "../backend/call.ts";
 import type { SharedLink } from "../backend/shared-link.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
 import { Count } from "../metrics/counters.ts";
 import type { Chunk } from "../resp/chunk.ts";
-import { Frame, NO_BYTES } from "../resp/frame.ts";
+import { encodeCommand, type Frame, NO_BYTES } from "../resp/frame.ts";
 import { BY_REFERENCE, type Outbox } from "../resp/outbox.ts";
 import { encoded, nil } from "../resp/replies.ts";
 import { Reply } from "../resp/reply.ts";
-import { MAX_COUNT } from "../resp/request-reader.ts";
-import type { Command } from "./command.ts";
-import { perform } from "./execute.ts";
-import { Invocation } from "./invocation.ts";
-import { appendPrefixed, type Request } from "./request.ts";
+import { appendPrefixed, headerOf, type Request } from "./request.ts";
 import type { Session } from "./session.ts";
 
 /** For a key that is alone in its slot. It costs the shard less than MGET does. */
@@ -21,8 +17,11 @@ const GET = Buffer.from("*2\r\n$3\r\nGET\r\n");
 const MINUS = 0x2d;
 const NONE = -1;
 
-/** Each key has these cells in a gather's table. The keys of a slot are chained, and so are the slots of a node. */
-const [SLOT, NEXT_IN_SLOT, NEXT_SLOT, VALUE_START, VALUE_END, CELLS] = [0, 1, 2, 3, 4, 5];
+/**
+ * Each key has these cells in a gather's table. The keys of a slot are chained, and so are the slots of a node.
+ * START and END tell where the key lies in the request, and once its value has come, where that lies.
+ */
+const [SLOT, NEXT_IN_SLOT, NEXT_SLOT, START, END, CELLS] = [0, 1, 2, 3, 4, 5];
 
 /** Groups one frame's keys by open addressing: each cell is one more than the last key so far of a slot. */
 const lastOfSlot = new Int32Array(SLOT_COUNT);
@@ -33,7 +32,7 @@ const POOL_SIZE = 1024;
 const pool: Gather[] = [];
 
 /** One command for each slot that a node owns, written and answered as one call. */
-class Batch extends Call {
+class NodeBatch extends Call implements Batch {
   declare readonly gather: Gather;
   declare link: SharedLink | null;
   /** The first key of the slot whose reply comes next, and that of the last slot. */
@@ -41,7 +40,7 @@ class Batch extends Call {
   declare last: number;
 
   constructor(gather: Gather) {
-    super(null, NO_SLOT, 0, BLOCK);
+    super(null, NO_SLOT, 0, BLOCK | BATCH);
     this.spare = Reply.of(NO_BYTES);
     this.gather = gather;
     this.link = null;
@@ -59,34 +58,33 @@ class Batch extends Call {
     return true;
   }
 
-  /** The last reply, or an error in the place of all that are missing. */
   onReply(reply: Reply): void {
     this.gather.take(this.awaited, reply);
-    this.link = null;
     (this.spare as Reply).bytes = NO_BYTES;
-    this.gather.onBatchDone();
+  }
+
+  scatter(): Call[] {
+    return this.gather.callsFrom(this.awaited, this.sequence);
   }
 }
 
 export class Gather {
   #table = new Int32Array(0);
-  /** By key: the bytes that hold its value, or NO_BYTES until that has come. */
+  /** By key: the bytes that hold its value. */
   #sources: Buffer[] = [];
   /** The reads that the values lie in. */
   readonly #held: Chunk[] = [];
-  /** The node's own reply, when one command asked for every key. */
+  /** An error, or the node's own reply when one command asked for every key. */
   #whole: Reply | null = null;
   /** By shard. */
-  readonly #batches: (Batch | undefined)[] = [];
+  readonly #batches: (NodeBatch | undefined)[] = [];
   #keyCount = 0;
   #slotCount = 0;
   #owed = 0;
   #size = 0;
-  #failed = false;
-  #frame: Frame | null = null;
   #request: Request | null = null;
 
-  /** Groups the frame's keys by slot. `send` must follow before another frame is parsed. */
+  /** Groups the frame's keys by slot. */
   static of(session: Pick<Session, "names">, frame: Frame): Gather {
     const gather = pool.pop() ?? new Gather();
     gather.#group(session, frame);
@@ -113,45 +111,33 @@ export class Gather {
       const previous = lastOfSlot[cell] - 1;
       if (previous !== NONE) table[previous * CELLS + NEXT_IN_SLOT] = key;
       table[key * CELLS + SLOT] = slot;
+      table[key * CELLS + START] = start;
+      table[key * CELLS + END] = end;
       table[key * CELLS + NEXT_IN_SLOT] = NONE;
       // Until the slots are chained, this marks the keys that are not the first of theirs.
       table[key * CELLS + NEXT_SLOT] = previous;
       lastOfSlot[cell] = key + 1;
     }
     this.#keyCount = keyCount;
-    this.#frame = frame;
   }
 
-  /** It passes no slot fence, so the client must have no write in flight, and its next write waits. */
-  send(request: Request): void {
-    const session = request.origin;
-    this.#request = request;
-    this.#size = this.#owed = this.#slotCount = 0;
-    this.#failed = !this.#assign(session);
-    session.readAside();
-    const batches = this.#batches;
-    for (let shard = 0; shard < batches.length; shard++) {
-      const batch = batches[shard];
-      if (batch === undefined || batch.link === null) continue;
-      if (this.#failed) batch.link = null;
-      else batch.link.send(batch);
-    }
-    if (this.#failed) this.#askForMissing(request);
-  }
-
-  /** Returns false when a node cannot be asked now. */
-  #assign({ proxy, lane }: Session): boolean {
+  /** Shares the slots out over the nodes. Returns false when one of them cannot be read by a batch now. */
+  assign(session: Session): boolean {
+    const { router } = session.proxy.backend;
     const table = this.#table;
+    this.#size = this.#slotCount = 0;
     for (let key = 0; key < this.#keyCount; key++) {
       if (table[key * CELLS + NEXT_SLOT] !== NONE) continue;
-      const node = proxy.backend.ownerOf(table[key * CELLS + SLOT]);
-      if (node === null) return false;
-      const batch = this.#batches[node.shard.index] ?? this.#addBatch(node.shard.index);
+      const slot = table[key * CELLS + SLOT];
+      const link = router.linkForBatch(slot, session.lane);
+      if (link === null || !session.admits(slot, REPEATABLE)) {
+        this.#batches.length = 0;
+        return false;
+      }
+      const batch = this.#batches[link.node.shard.index] ?? this.#addBatch(link.node.shard.index);
       if (batch.link === null) {
-        batch.link = node.link(lane);
+        batch.link = link;
         batch.awaited = key;
-        this.#owed++;
-        if (batch.link.downSince !== 0 || node.unavailableSince !== 0) return false;
       } else {
         table[batch.last * CELLS + NEXT_SLOT] = key;
       }
@@ -161,29 +147,63 @@ export class Gather {
     return true;
   }
 
-  #addBatch(shard: number): Batch {
-    const batch = new Batch(this);
+  send(request: Request): void {
+    const { router } = request.origin.proxy.backend;
+    const batches = this.#batches;
+    this.#request = request;
+    this.#owed = this.#slotCount;
+    for (let shard = 0; shard < batches.length; shard++) {
+      const batch = batches[shard];
+      if (batch === undefined || batch.link === null) continue;
+      router.sendBatch(batch, batch.link);
+      batch.link = null;
+    }
+  }
+
+  #addBatch(shard: number): NodeBatch {
+    const batch = new NodeBatch(this);
     this.#batches[shard] = batch;
     return batch;
   }
 
   writeCommands(outbox: Outbox, firstKey: number): void {
     const table = this.#table;
-    const { bytes, offsets } = this.#frame as Frame;
-    const { names } = (this.#request as Request).origin;
+    const { bytes, origin: session } = this.#request as Request;
     for (let first = firstKey; first !== NONE; first = table[first * CELLS + NEXT_SLOT]) {
       let count = 0;
       for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) count++;
+      if (count > 1 && session.proxy.facts.cluster) session.noteMultiKey(table[first * CELLS + SLOT]);
       const head = count === 1 ? GET : Buffer.from(`*${count + 1}\r\n$4\r\nMGET\r\n`);
       outbox.append(head, 0, head.length);
       for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) {
-        const start = offsets[2 * key + 2];
-        const end = offsets[2 * key + 3];
-        const prefix = names.prefixOfBytes(bytes, start, end);
-        if (prefix === null) outbox.append(bytes, offsets[2 * key + 1] + 2, end + 2);
+        const start = table[key * CELLS + START];
+        const end = table[key * CELLS + END];
+        const prefix = session.names.prefixOfBytes(bytes, start, end);
+        if (prefix === null) outbox.append(bytes, headerOf(bytes, start), end + 2);
         else appendPrefixed(outbox, prefix, bytes, start, end, end + 2);
       }
     }
+  }
+
+  /** The same commands as calls of their own, from the slot of `firstKey` on. */
+  callsFrom(firstKey: number, sequence: number): Call[] {
+    const table = this.#table;
+    const { bytes, origin } = this.#request as Request;
+    const { names, protocol } = origin;
+    const calls: Call[] = [];
+    for (let first = firstKey; first !== NONE; first = table[first * CELLS + NEXT_SLOT]) {
+      const keys: string[] = [];
+      for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) {
+        keys.push(names.stored(bytes.toString("latin1", table[key * CELLS + START], table[key * CELLS + END])));
+      }
+      const command = encodeCommand([keys.length === 1 ? "GET" : "MGET"].concat(keys));
+      const flags = REPEATABLE | (keys.length === 1 ? 0 : MULTI_KEY);
+      const options = { origin, protocol, database: names.backendDatabase, flags };
+      const call = new CommandCall(table[first * CELLS + SLOT], command, options, (reply) => this.take(first, reply));
+      call.sequence = sequence;
+      calls.push(call);
+    }
+    return calls;
   }
 
   /** Takes the reply for the slot whose first key is `first`, and returns that of the node's next slot. */
@@ -194,7 +214,7 @@ export class Gather {
       // MGET gives nil where GET complains of the type.
       if (alone && reply.text.startsWith("WRONGTYPE"))
         this.#keep(first, nil((this.#request as Request).origin.protocol));
-      else this.#failed = true;
+      else this.#whole ??= reply;
     } else if (alone) {
       this.#keep(first, reply.rest === null ? reply : reply.detach());
       this.#hold(reply);
@@ -208,7 +228,9 @@ export class Gather {
       }
       this.#hold(reply);
     }
-    return table[first * CELLS + NEXT_SLOT];
+    const next = table[first * CELLS + NEXT_SLOT];
+    if (--this.#owed === 0) this.#answer(this.#request as Request);
+    return next;
   }
 
   /** Takes over the reply's hold on its read. One hold for each read is enough. */
@@ -220,25 +242,16 @@ export class Gather {
 
   #keep(key: number, value: Reply): void {
     this.#sources[key] = value.bytes;
-    this.#table[key * CELLS + VALUE_START] = value.start;
-    this.#table[key * CELLS + VALUE_END] = value.end;
+    this.#table[key * CELLS + START] = value.start;
+    this.#table[key * CELLS + END] = value.end;
     this.#size += value.size;
   }
 
-  onBatchDone(): void {
-    if (--this.#owed > 0) return;
-    const request = this.#request as Request;
-    if (this.#failed) return this.#askForMissing(request);
-    if (this.#whole !== null) {
-      const whole = this.#whole;
-      this.recycle();
-      return request.onReply(whole);
-    }
-    if (this.#slotCount > 1) request.origin.proxy.counters.add(Count.splits_total);
-    this.#answer(request);
-  }
-
   #answer(request: Request): void {
+    const whole = this.#whole;
+    if (this.#slotCount > 1) request.origin.proxy.counters.add(Count.splits_total);
+    // The gather is not used again: after an error it still holds some values.
+    if (whole !== null) return request.onReply(whole);
     const header = arrayHeaders[this.#keyCount] ?? encoded(`*${this.#keyCount}\r\n`);
     request.tail = this;
     request.onReply(new Reply(header.bytes, header.start, header.end, null, header.size + this.#size));
@@ -250,8 +263,8 @@ export class Gather {
     const sources = this.#sources;
     let large = false;
     for (let key = 0; key < this.#keyCount; key++) {
-      const start = table[key * CELLS + VALUE_START];
-      const end = table[key * CELLS + VALUE_END];
+      const start = table[key * CELLS + START];
+      const end = table[key * CELLS + END];
       outbox.append(sources[key], start, end);
       if (end - start >= BY_REFERENCE) large = true;
       sources[key] = NO_BYTES;
@@ -262,26 +275,7 @@ export class Gather {
   }
 
   recycle(): void {
-    this.#request = this.#whole = null;
+    this.#request = null;
     if (this.#sources.length <= POOLED_KEYS && pool.length < POOL_SIZE) pool.push(this);
-  }
-
-  #askForMissing(request: Request): void {
-    const session = request.origin;
-    // Later, because parsing now would overwrite the frame that another client may be in the middle of.
-    queueMicrotask(async () => {
-      const frame = new Frame();
-      frame.parse(request.bytes, request.start, request.end, MAX_COUNT, MAX_COUNT);
-      const command = session.proxy.catalog.get("mget") as Command;
-      // A value that has come is kept: read again, it could be newer than one that the client's next read has seen.
-      const missing = Array.from({ length: this.#keyCount }, (_, key) => key).filter(
-        (key) => this.#sources[key] === NO_BYTES,
-      );
-      const args = ["MGET", ...missing.map((key) => frame.argument(key + 1))];
-      const reply = await perform(new Invocation(session, command, args));
-      if (reply.isError) return request.onReply(reply);
-      for (const [at, value] of reply.elements().entries()) this.#keep(missing[at], value);
-      this.#answer(request);
-    });
   }
 }

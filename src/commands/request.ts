@@ -111,7 +111,7 @@ export class Request extends Call {
 }
 
 /** Where the `$` of the argument at `start` is. */
-function headerOf(bytes: Buffer, start: number): number {
+export function headerOf(bytes: Buffer, start: number): number {
   let at = start - 4;
   while (bytes[at] !== 0x24) at--;
   return at;

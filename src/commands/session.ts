@@ -187,12 +187,17 @@ export class Session {
     this.#readsAside = true;
   }
 
+  /** Notes a call that names several keys of the slot. The client's next command for that slot waits for it. */
+  noteMultiKey(slot: number): void {
+    this.#multiKeySlots ??= new Set();
+    this.#multiKeySlots.add(slot);
+  }
+
   send(call: Call): void {
     const { backend, settings } = this.proxy;
     const { flags, slot } = call;
     if ((flags & MULTI_KEY) !== 0 && backend.context.cluster) {
-      this.#multiKeySlots ??= new Set();
-      this.#multiKeySlots.add(slot);
+      this.noteMultiKey(slot);
       // From a replica's reply to several keys, nobody could tell that one of them has just migrated.
       if ((flags & SCRIPT) === 0) return backend.router.send(call);
     }
