@@ -117,6 +117,16 @@ describe.each(backends)("transactions on $name", (backend) => {
     });
   });
 
+  test.each([3, 9])("a WATCH in database %d leaves its link there for the next client", async (db) => {
+    await pair.compare(
+      [
+        ...[`SELECT ${(2 * db) % 16}`, "RPUSH a theirs", `SELECT ${db}`, "RPUSH a mine"],
+        ...["WATCH a", "MULTI", "LLEN a", "EXEC", "BLPOP a 1"],
+      ],
+      { db },
+    );
+  });
+
   test("the reply has the protocol of EXEC, not that of WATCH", async () => {
     using client = await pair.proxy.connect();
     await client.pipeline(["DEL a", "WATCH a", "HELLO 3", "MULTI", "GET a"]);

@@ -4,7 +4,6 @@ import { ErrorReply, error } from "../resp/replies.ts";
 import type { Protocol } from "../resp/reply.ts";
 import { Topic } from "../threads/topic.ts";
 import type { Backend } from "./backend.ts";
-import { laneOf } from "./call.ts";
 import type { Node } from "./node.ts";
 import { PrivateLink } from "./private-link.ts";
 
@@ -50,8 +49,9 @@ export class Leases {
    * as not run. Give it back with `release`, or `close` it if it may hold any state.
    */
   async acquire(node: Node, protocol: Protocol, backendDatabase: number): Promise<PrivateLink> {
-    const lane = laneOf(protocol, backendDatabase);
-    const at = this.#idle.findLastIndex((link) => link.node === node && link.lane === lane && !link.closed);
+    const at = this.#idle.findLastIndex(
+      (link) => link.node === node && link.protocol === protocol && link.database === backendDatabase && !link.closed,
+    );
     const link = at < 0 ? await this.#openInTurn(node, protocol, backendDatabase) : this.#idle.splice(at, 1)[0];
     this.#stale.delete(link);
     if (link.closed) return link;

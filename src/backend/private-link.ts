@@ -22,7 +22,9 @@ export interface PrivateLinkOptions {
  * It can be used at once. It follows no redirect and never reconnects: it closes when its node fails or is demoted.
  */
 export class PrivateLink {
-  readonly lane: number;
+  readonly protocol: Protocol;
+  /** The backend's own. */
+  readonly database: number;
   /** While true, silence is no sign of failure: a blocking command is waiting. */
   patient = false;
   /** Gets RESP3 pushes, and replies that no call waits for. Without it, one of those closes the link. */
@@ -43,9 +45,10 @@ export class PrivateLink {
   ) {
     const { promise, resolve } = Promise.withResolvers<void>();
     this.ended = promise;
-    this.lane = laneOf(options.protocol, options.database ?? 0);
+    this.protocol = options.protocol;
+    this.database = options.database ?? 0;
     this.#wasPrimary = node.shard.primary === node;
-    this.#link = new Link(node.destination(this.lane, options.handshake), {
+    this.#link = new Link(node.destination(laneOf(this.protocol, this.database), options.handshake), {
       onReady: () => {},
       onAnswer: (call, reply) => call.onReply(reply),
       onUnrequested: (reply) => {

@@ -39,7 +39,7 @@ export class Watch implements Feature {
 
   /** The backend's database that the link is in. */
   get backendDatabase(): number {
-    return (this.#link?.lane ?? 0) >> 1;
+    return this.#link?.database ?? 0;
   }
 
   async add(invocation: Invocation): Promise<Reply> {
@@ -54,7 +54,7 @@ export class Watch implements Feature {
     const link = this.#link;
     const aborted = { reply: nilArray(protocol), queueError: null };
     if (link === null || this.#blind) return aborted;
-    const sameProtocol = (link.lane & 1) === protocol - 2;
+    const sameProtocol = link.protocol === protocol;
     if (!sameProtocol) link.call(["HELLO", protocol]);
     if (this.#asking) link.call(["ASKING"]);
     const result = await link.transact(commands);
