@@ -213,6 +213,22 @@ test("WAIT is answered by a replica that connects later", async () => {
   expect(await replica.call("GET", "a")).toBe("1");
 });
 
+test("CLIENT UNBLOCK ends a WAIT", async () => {
+  await using server = await startStandalone();
+  await using proxy = await startProxy(server);
+  using c = await proxy.connect();
+  const id = await c.call("CLIENT", "ID");
+  for (const [reason, expected] of [
+    ["TIMEOUT", ":0\r\n"],
+    ["ERROR", "-UNBLOCKED client unblocked via CLIENT UNBLOCK\r\n"],
+  ]) {
+    const reply = c.raw("WAIT", 1, 0);
+    await until(async () => Number(await proxy.metric("blocked_clients")) === 1);
+    expect(await proxy.call("CLIENT", "UNBLOCK", id, reason)).toBe(1);
+    expect(await reply).toBe(expected);
+  }
+});
+
 describe("a cluster with replicas and a password", () => {
   let cluster, proxy, c;
   beforeAll(async () => {

@@ -10,7 +10,15 @@ import { Wait } from "./wait.ts";
 const unblocking = new Topic<{ id: number; as: "timeout" | "error" }, boolean>("unblock client");
 
 export function serveUnblocking({ sessions }: ProxyContext): void {
-  unblocking.serve(({ id, as }) => sessions.get(id)?.find(Wait)?.interrupt(as) ?? false);
+  unblocking.serve(({ id, as }) => {
+    const session = sessions.get(id);
+    const wait = session?.find(Wait);
+    if (wait !== undefined) return wait.interrupt(as);
+    // WAIT takes nothing, so it cannot have been served meanwhile.
+    const blocker = session?.blocker;
+    blocker?.unblock(as);
+    return Boolean(blocker);
+  });
 }
 
 export async function clientUnblock({ args }: Invocation): Promise<Reply> {
