@@ -1,12 +1,12 @@
 // The policy of a keyed command that has no row of its own: send it whole to its keys' slot.
 import { MULTI_KEY } from "../backend/call.ts";
-import { splitStoredName } from "../keyspace/stored-names.ts";
+import { reservedKey, splitStoredName } from "../keyspace/stored-names.ts";
 import { aggregate, bulk, ErrorReply, error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import type { CommandSpec } from "./command-spec.ts";
 import { refuseCrossSlot } from "./cross-slot-refusal.ts";
 import type { Invocation } from "./invocation.ts";
-import { keysAreKnown } from "./key-positions.ts";
+import { badCountAt, keysAreKnown } from "./key-positions.ts";
 import type { Plan, Policy } from "./policy.ts";
 
 function userName(stored: Reply): Reply {
@@ -56,8 +56,12 @@ export function oneSlotPlan(invocation: Invocation): Plan | null {
   // Without keys it is malformed, and any node can say how.
   const slot = keys[0]?.slot ?? 0;
   const flags = command.callFlags | (keys.length > 1 ? MULTI_KEY : 0);
+  const args = invocation.storedArgs();
+  // A node routes by a laxer reading of the count than the command's own, and would answer MOVED or CROSSSLOT.
+  const countAt = invocation.proxy.facts.cluster ? badCountAt(command.spec, args) : -1;
+  if (countAt >= 0) args.fill(reservedKey(slot, "absent"), countAt + 1);
   return {
-    parts: [{ slot, args: invocation.storedArgs(), flags }],
+    parts: [{ slot, args, flags }],
     merge: ([reply]) => withUserNames(invocation, reply),
   };
 }

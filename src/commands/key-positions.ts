@@ -85,3 +85,13 @@ export function keyPositions(spec: CommandSpec, args: string[]): number[] {
   if (spec.keys.length === 1) return bySpec(spec.keys[0], args);
   return [...new Set(spec.keys.flatMap((keySpec) => bySpec(keySpec, args)))].sort((a, b) => a - b);
 }
+
+/** The index of a count of keys that the command will refuse, or -1. */
+export function badCountAt({ keys }: CommandSpec, args: string[]): number {
+  for (const spec of keys) {
+    if (spec.counted === null) continue;
+    const at = startOf(spec, args) + spec.counted.countAt;
+    if (at < args.length && args[at] !== "0" && bySpec(spec, args).length === 0) return at;
+  }
+  return -1;
+}

@@ -5,6 +5,7 @@ import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { refuseCrossSlot } from "../cross-slot-refusal.ts";
+import { oneSlotPlan } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
@@ -42,10 +43,11 @@ function slotOf({ keys, names, proxy }: Invocation): number {
 }
 
 /** With a wrong count of keys a node runs nothing, and says what is wrong. */
-function malformedPlan({ args, proxy }: Invocation): Plan | null {
+function malformedPlan(invocation: Invocation): Plan | null {
+  const { args, proxy } = invocation;
   const count = parseInteger(args[2]);
   if (proxy.mapping.transparent || (count !== null && count >= 0 && count <= args.length - 3)) return null;
-  return { parts: [{ slot: 0, args, flags: 0 }], merge: ([reply]) => reply };
+  return oneSlotPlan(invocation);
 }
 
 /** Declared keys have been checked against the record. A script without any could use every key of its database. */
