@@ -158,6 +158,46 @@ describe("a move that is interrupted", () => {
     await until(async () => (await reservedKeys(cluster)).length === 0, { timeout: 70_000 });
   }, 100_000);
 
+  test.concurrent.each(["FLUSHALL", "FLUSHDB"])("does not land after a %s that it began before", async (flush) => {
+    await using cluster = await startCluster();
+    await using relays = await relayCluster(cluster);
+    await using proxy = await startProxy(relays[0]);
+    await using other = await startProxy(relays[0]);
+    await proxy.call("RPUSH", "a", "job");
+    const reply = await interrupt({ cluster, relays, proxy }, "LMOVE a b LEFT LEFT", async () => {
+      proxy.signal("SIGSTOP");
+      relays[2].release();
+      await other.call(flush).finally(() => proxy.signal("SIGCONT"));
+    });
+    expect(reply).toBe("job");
+    expect([await other.call("KEYS", "*"), await other.call("DBSIZE")]).toEqual([[], 0]);
+  });
+
+  test.concurrent("keeps a value that it takes after a flush", async () => {
+    await using cluster = await startCluster();
+    await using relays = await relayCluster(cluster);
+    await using proxy = await startProxy(relays[0]);
+    await using other = await startProxy(relays[0]);
+    const journal = cluster.primaries[0];
+    using client = await proxy.connect();
+    await client.pipeline(["RPUSH a old old", "LMOVE a b LEFT LEFT"]);
+    // The destination's shard has the journal too. It answers the inspection, and the entry's answer is held back.
+    relays[2].hold();
+    const inspected = relays[0].requests.length;
+    const reply = client.call("LMOVE", "a", "b", "LEFT", "LEFT");
+    await until(() => relays[0].requests.includes("receipt:", inspected));
+    await until(() => relays[2].held.includes("list"));
+    relays[0].hold();
+    relays[2].release();
+    await until(() => journal.call("HLEN", "__slotless:x{1bz}moves"));
+    proxy.signal("SIGSTOP");
+    relays[0].release();
+    using flusher = await other.connect();
+    await flusher.pipeline(["FLUSHDB", "RPUSH a new"]).finally(() => proxy.signal("SIGCONT"));
+    expect(await reply).toBe("new");
+    expect(await client.call("LRANGE", "b", 0, -1)).toEqual(["new"]);
+  });
+
   test.concurrent("is cancelled by a flush of its own database and no other", async () => {
     await using cluster = await startCluster();
     await using proxy = await startProxy(cluster);

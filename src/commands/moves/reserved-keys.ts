@@ -9,7 +9,7 @@ import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { OwnScript } from "../algebra/own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { readJournals } from "./journal.ts";
+import { enter, type Move, readJournals } from "./journal.ts";
 
 /** Up to this many keys, matching them all costs less than a millisecond, and also finds moves that have just begun. */
 const SMALL_SHARD = 5000;
@@ -58,17 +58,37 @@ export async function sizesWithoutReserved(
   return counts.map(([size]) => size);
 }
 
-/** Call before flushing a database, or a value in escrow would appear in it afterwards. Rejects with an ErrorReply. */
-export async function cancelMovesInto(proxy: ProxyContext, database: number): Promise<void> {
-  if (!proxy.mapping.layout.cluster) return;
-  const moves = (await readJournals(proxy)).filter(({ order }) => order.destination.database === database);
+/** The receipt stops a delivery that is already on its way. */
+async function forestall(proxy: ProxyContext, { destination, receipt }: Move): Promise<void> {
+  const options = { database: destination.backendDatabase, flags: REPEATABLE };
+  orThrow(await CANCEL.run(proxy, destination.slot, [receipt], [], options));
+}
+
+/** Gives no move if its value is not in escrow: what that one takes may have been written after the flush. */
+async function cancel(proxy: ProxyContext, move: Move): Promise<Move[]> {
+  const { source, escrow } = move;
+  const options = { database: source.backendDatabase, flags: REPEATABLE };
+  if (orThrow(await proxy.backend.call(source.slot, ["EXISTS", escrow], options)).integer === 0) return [];
+  await forestall(proxy, move);
+  orThrow(await proxy.backend.call(source.slot, ["UNLINK", escrow], options));
+  return [move];
+}
+
+/** Runs a flush so that no value which is in escrow now appears after it. Rejects with an ErrorReply. */
+export async function cancellingMoves(
+  proxy: ProxyContext,
+  into: number | "all",
+  flush: () => Promise<unknown>,
+): Promise<void> {
+  const moves = proxy.mapping.layout.cluster ? await readJournals(proxy) : [];
+  const affected = moves.filter(({ order }) => into === "all" || order.destination.database === into);
+  const cancelled = (await Promise.all(affected.map((move) => cancel(proxy, move)))).flat();
+  await flush();
+  // The flush may have taken the receipts, and the entries through which recovery clears them away.
   await Promise.all(
-    moves.map(async ({ source, destination, escrow, receipt }) => {
-      // The receipt stops a delivery that is already on its way.
-      const atDestination = { database: destination.backendDatabase, flags: REPEATABLE };
-      orThrow(await CANCEL.run(proxy, destination.slot, [receipt], [], atDestination));
-      const atSource = { database: source.backendDatabase, flags: REPEATABLE };
-      orThrow(await proxy.backend.call(source.slot, ["UNLINK", escrow], atSource));
+    cancelled.map(async (move) => {
+      orThrow(await enter(proxy, move));
+      await forestall(proxy, move);
     }),
   );
 }

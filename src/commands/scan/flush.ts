@@ -7,7 +7,7 @@ import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
-import { cancelMovesInto } from "../moves/reserved-keys.ts";
+import { cancellingMoves } from "../moves/reserved-keys.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
 import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
 import { countsAreSeparate } from "./count.ts";
@@ -59,7 +59,11 @@ function unlinkEach(invocation: Invocation): Promise<void> {
   });
 }
 
-async function flushing(invocation: Invocation, flush: (era: Era) => Promise<unknown>): Promise<Reply> {
+async function flushing(
+  invocation: Invocation,
+  scope: number | "all",
+  flush: (era: Era) => Promise<unknown>,
+): Promise<Reply> {
   const { args, proxy, command } = invocation;
   if (args.length > 2 || (args.length === 2 && !isWord(args[1], "sync") && !isWord(args[1], "async")))
     return SYNTAX_ERROR;
@@ -67,7 +71,7 @@ async function flushing(invocation: Invocation, flush: (era: Era) => Promise<unk
   const era = await readEra(proxy.backend);
   invocation.written = "everything";
   try {
-    await flush(era);
+    await cancellingMoves(proxy, scope, () => flush(era));
   } catch (thrown) {
     if (!(thrown instanceof ErrorReply) || !isNotRun(thrown.reply)) throw thrown;
     const cause = thrown.message.slice("ERR ".length, thrown.message.lastIndexOf(";"));
@@ -85,7 +89,7 @@ export function swapdb(): Reply {
 export function flushall(invocation: Invocation): Promise<Reply> {
   const { conflict } = invocation.proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
-  return flushing(invocation, (era) =>
+  return flushing(invocation, "all", (era) =>
     scriptsOf(invocation.proxy).keepingStored(() => flushShards(invocation, invocation.args, era)),
   );
 }
@@ -93,8 +97,7 @@ export function flushall(invocation: Invocation): Promise<Reply> {
 export function flushdb(invocation: Invocation): Promise<Reply> {
   const { args, proxy, database } = invocation;
   requireWholeDatabase(invocation);
-  return flushing(invocation, async (era) => {
-    await cancelMovesInto(proxy, database);
+  return flushing(invocation, database, async (era) => {
     // The reserved keys that serve every database are in database 0.
     if (proxy.mapping.layout.native && database !== 0) return flushShards(invocation, args, era);
     const mayBeAlone = database === 0 && countsAreSeparate(proxy);
