@@ -52,6 +52,20 @@ describe("on a cluster", () => {
     expect([overtaken.message, second]).toEqual([expect.stringMatching(/^NOSCRIPT No matching script/), 7]);
   });
 
+  test("a script waits while its slot migrates, as a key that it builds may have left", async () => {
+    using client = await proxy.connect();
+    await client.call("MSET", "{half}stays", 1, "{half}leaves", 1);
+    const migration = await cluster.beginMoveOf("half");
+    await migration.move("{half}leaves");
+    const redirects = Number(await proxy.metric("redirects_total"));
+    const reply = client.raw("EVAL", "return redis.call('INCR', '{half}leaves')", 1, "{half}stays");
+    const turnedAway = async () => Number(await proxy.metric("redirects_total")) > redirects;
+    await Promise.race([reply, until(turnedAway)]);
+    await migration.finish();
+    expect(await reply).toBe(":2\r\n");
+    expect(await client.call("DEL", "{half}stays", "{half}leaves")).toBe(2);
+  });
+
   test("a script that raises a node's error is not run again", async () => {
     const text = "redis.call('INCR', KEYS[1]) error({err = 'TRYAGAIN later'})";
     await expect(proxy.call("EVAL", text, 1, "raised")).rejects.toThrow(/^TRYAGAIN later/);
