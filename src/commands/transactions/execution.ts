@@ -102,7 +102,7 @@ export class Execution {
     const results = await Promise.all(blocks.map((block) => this.#send(block)));
     const first = !this.#started;
     this.#started = true;
-    const whole = blocks.length === 1 && this.#steps.every((step) => step.kind !== "alone");
+    const whole = first && blocks.length === 1 && this.#steps.every((step) => step.kind !== "alone");
     const noneRan = results.every(({ reply }) => !reply.isAggregate && !isOutcomeUnknown(reply));
     if (first && (noneRan || (whole && !results[0].reply.isAggregate))) return wholeFailure(results[0]);
     results.forEach((result, at) => {
