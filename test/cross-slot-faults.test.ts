@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
 import { Sandbox } from "../src/cli/local/sandbox.ts";
-import { isEscrow } from "../src/keyspace/escrow-names.ts";
+import { isEscrow } from "../src/keyspace/reserved-keys.ts";
 import { databasePrefix } from "../src/keyspace/stored-names.ts";
 import { backends, FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";

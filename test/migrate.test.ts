@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { journalKey } from "../src/keyspace/escrow-names.ts";
+import { journalKey } from "../src/keyspace/reserved-keys.ts";
 import { flags, runCli, spawnCli, startProxy } from "./support/proxy.ts";
 import { direct, RECORD, readKeys, recordOf, runAll, storedNames, writeSamples } from "./support/sample-keys.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";

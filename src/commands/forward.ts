@@ -1,6 +1,7 @@
 // The policy of a keyed command that has no row of its own: send it whole to its keys' slot.
 import { MULTI_KEY } from "../backend/call.ts";
-import { reservedKey, splitStoredName } from "../keyspace/stored-names.ts";
+import { absentKey } from "../keyspace/reserved-keys.ts";
+import { splitStoredName } from "../keyspace/stored-names.ts";
 import { aggregate, bulk, ErrorReply, error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import type { CommandSpec } from "./command-spec.ts";
@@ -59,7 +60,7 @@ export function oneSlotPlan(invocation: Invocation): Plan | null {
   const args = invocation.storedArgs();
   // A node routes by a laxer reading of the count than the command's own, and would answer MOVED or CROSSSLOT.
   const countAt = invocation.proxy.facts.cluster ? badCountAt(command.spec, args) : -1;
-  if (countAt >= 0) args.fill(reservedKey(slot, "absent"), countAt + 1);
+  if (countAt >= 0) args.fill(absentKey(slot), countAt + 1);
   return {
     parts: [{ slot, args, flags }],
     merge: ([reply]) => withUserNames(invocation, reply),

@@ -1,8 +1,8 @@
 // A value in escrow shows in no scan of clients' keys, yet it will be delivered under the name that its move recorded.
 import type { Control } from "../backend/control/control.ts";
-import { JOURNAL_SLOTS, journalKey } from "./escrow-names.ts";
 import type { Mapping } from "./mapping.ts";
 import { type ClientKey, filledDatabases } from "./record-survey.ts";
+import { JOURNAL_SLOTS, journalKey } from "./reserved-keys.ts";
 import { splitStoredName } from "./stored-names.ts";
 
 type Ends = Record<"source" | "destination", { database: number; stored: string }>;

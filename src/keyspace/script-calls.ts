@@ -1,7 +1,6 @@
 // The wrapper's Lua for one `redis.call`: it finds the keys, gives them their stored names and checks their slot.
-import { PUBLISHED } from "./published-mark.ts";
 import { Handling, ROUTE_SIGNAL, Routing } from "./script-signals.ts";
-import { MARKER } from "./stored-names.ts";
+import { MARKER, PUBLISHED } from "./stored-names.ts";
 
 export const NAMES = `
 local pins, rest, escape, database, selected, slot, routing, signal, channel, firstKey, homePrefix, stored, slots, direct

@@ -58,3 +58,9 @@ export function splitStoredName(stored: string): { database: number; key: string
 export function withoutPrefixes(text: string): string {
   return text.replace(ANY_PREFIX, "");
 }
+
+/**
+ * Goes before what a client publishes on a channel where nodes send notifications. Every node repeats such a message,
+ * and it holds no stored name, so it must be told apart from theirs.
+ */
+export const PUBLISHED = `${MARKER}m:`;

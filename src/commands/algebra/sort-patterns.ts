@@ -1,6 +1,7 @@
 // SORT with BY or GET patterns, in steps: read the elements, look up their weights, order them, look up the output.
 import { GUARDED, NO_SLOT, REPEATABLE } from "../../backend/call.ts";
 import { notRun } from "../../backend/failures.ts";
+import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { array, ErrorReply, nil, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -8,7 +9,6 @@ import type { NamedKey } from "../cross-slot-refusal.ts";
 import type { Invocation } from "../invocation.ts";
 import { checkSize, copyLimit, measure } from "./operands.ts";
 import { OwnScript } from "./own-script.ts";
-import { stagedKey } from "./staging.ts";
 
 export interface SortOptions {
   by: string | null;

@@ -1,6 +1,6 @@
 // Runs a command in one slot, on copies of its other keys. The server does the arithmetic, so results are exact.
 import { type CallOptions, GUARDED, REPEATABLE } from "../../backend/call.ts";
-import { reservedKey } from "../../keyspace/stored-names.ts";
+import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
@@ -36,11 +36,6 @@ export interface Stage {
   /** Every key in `args` that is no copy. */
   otherKeys: string[];
   args: string[];
-}
-
-/** Exists only within one script or transaction, so every command can use the same names. */
-export function stagedKey(slot: number, index: number): string {
-  return reservedKey(slot, `staged:${index}`);
 }
 
 /** The reply has RESP2's shapes whatever the protocol, unless the command is too long for a script. */

@@ -1,6 +1,6 @@
 // Commands that take from the first of their lists or sorted sets that has something.
 import { REPEATABLE } from "../../backend/call.ts";
-import { reservedKey } from "../../keyspace/stored-names.ts";
+import { absentKey } from "../../keyspace/reserved-keys.ts";
 import { log } from "../../metrics/log.ts";
 import { nil, nilArray, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -67,7 +67,7 @@ async function checkArguments(invocation: Invocation, pop: Pop): Promise<void> {
   const { args, keys } = invocation;
   if (args.length === keys.length + 2 && PLAIN_TIMEOUT.test(args[timeoutOf(invocation, pop).index])) return;
   const { slot } = keys[0];
-  const absent = reservedKey(slot, "absent");
+  const absent = absentKey(slot);
   const rehearsal = pop.asMove ? args.toSpliced(1, 2, absent, absent) : forOneKey(invocation, absent);
   orThrow(await withoutBlocking(invocation, slot, rehearsal));
 }

@@ -1,7 +1,7 @@
 // XREAD and XREADGROUP, with or without BLOCK.
 import { MULTI_KEY, REPEATABLE } from "../../backend/call.ts";
 import { isNotRun, isOutcomeUnknown, outcomeUnknown } from "../../backend/failures.ts";
-import { reservedKey } from "../../keyspace/stored-names.ts";
+import { absentKey } from "../../keyspace/reserved-keys.ts";
 import { aggregate, error, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { refuseCrossSlot } from "../cross-slot-refusal.ts";
@@ -83,7 +83,7 @@ export class StreamRead {
 
   /** Any node can say what is wrong, but some would first route an unbalanced list by its names, so they are replaced. */
   #malformed(): Plan {
-    const args = this.#args.map((word, at) => (at > this.#listAt ? reservedKey(0, "absent") : word));
+    const args = this.#args.map((word, at) => (at > this.#listAt ? absentKey(0) : word));
     return { parts: [{ slot: 0, args, flags: 0 }], merge: ([reply]) => reply };
   }
 

@@ -1,8 +1,7 @@
 // From a command as a node ran it to the command as a client knows it.
 
-import { PUBLISHED } from "../../keyspace/published-mark.ts";
 import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary } from "../../keyspace/script-wrapper.ts";
-import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names.ts";
+import { isReserved, MARKER, PUBLISHED, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { Command } from "../command.ts";
 import { keyPositions } from "../key-positions.ts";
 import type { ProxyContext } from "../proxy-context.ts";

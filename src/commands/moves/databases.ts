@@ -1,10 +1,11 @@
 // MOVE and COPY, whose destination may be in another database: under another prefix, and perhaps in another slot.
 import { MULTI_KEY } from "../../backend/call.ts";
 import { notRun } from "../../backend/failures.ts";
+import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { ErrorReply, error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { checkSize, dump, measure } from "../algebra/operands.ts";
-import { runStaged, stagedKey } from "../algebra/staging.ts";
+import { runStaged } from "../algebra/staging.ts";
 import { parseDatabase } from "../connection.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
 import { perform } from "../execute.ts";

@@ -1,10 +1,10 @@
 // The second half of a move, which any proxy can do any number of times: the receipt decides once what happens.
 import { REPEATABLE } from "../../backend/call.ts";
 import { tagForSlot } from "../../backend/slot.ts";
+import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { log } from "../../metrics/log.ts";
 import type { Argument } from "../../resp/frame.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { stagedKey } from "../algebra/staging.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { DELIVER, GIVE_BACK } from "./escrow-scripts.ts";
 import { type Move, strikeOut } from "./journal.ts";

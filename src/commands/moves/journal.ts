@@ -1,6 +1,6 @@
 // The list of moves in progress. A move is entered before it has any other key, and struck out after the last is gone.
 import { REPEATABLE } from "../../backend/call.ts";
-import { escrowKey, JOURNAL_SLOTS, journalKey, receiptKey } from "../../keyspace/escrow-names.ts";
+import { escrowKey, JOURNAL_SLOTS, journalKey, receiptKey } from "../../keyspace/reserved-keys.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { OwnScript } from "../algebra/own-script.ts";

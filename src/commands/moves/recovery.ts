@@ -1,6 +1,6 @@
 // Finishes the moves that any proxy left unfinished, and clears away what they no longer need.
 import { REPEATABLE } from "../../backend/call.ts";
-import { JOURNAL_SLOTS } from "../../keyspace/escrow-names.ts";
+import { JOURNAL_SLOTS } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { log, throttled } from "../../metrics/log.ts";
 import { orThrow } from "../../resp/replies.ts";

@@ -1,8 +1,7 @@
 // What whole-database commands must know of the keys that moves keep.
 import { REPEATABLE } from "../../backend/call.ts";
 import type { Shard } from "../../backend/shard.ts";
-import { JOURNAL_SLOTS, journalKey } from "../../keyspace/escrow-names.ts";
-import { SCRIPTS_KEY } from "../../keyspace/scripts-key.ts";
+import { JOURNAL_SLOTS, journalKey, SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";

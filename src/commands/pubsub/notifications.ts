@@ -1,6 +1,6 @@
 // Keyspace notifications, between the form in which a node sends them and the form that a client knows.
 import type { Mapping } from "../../keyspace/mapping.ts";
-import { PUBLISHED } from "../../keyspace/published-mark.ts";
+import { PUBLISHED } from "../../keyspace/stored-names.ts";
 import { bulk } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Message } from "./source.ts";

@@ -1,5 +1,4 @@
-import { PUBLISHED } from "../../keyspace/published-mark.ts";
-import { MARKER } from "../../keyspace/stored-names.ts";
+import { MARKER, PUBLISHED } from "../../keyspace/stored-names.ts";
 import { integer, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { sendPlan } from "../execute.ts";

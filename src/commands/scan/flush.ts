@@ -1,6 +1,6 @@
 // FLUSHDB and FLUSHALL, where databases are prefixes or there are several shards.
 import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
-import { SCRIPTS_KEY } from "../../keyspace/scripts-key.ts";
+import { SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";

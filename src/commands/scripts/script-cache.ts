@@ -1,6 +1,6 @@
 // The scripts that one worker knows, and how it learns of those that others were given.
 import { REPEATABLE } from "../../backend/call.ts";
-import { SCRIPTS_KEY } from "../../keyspace/scripts-key.ts";
+import { SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { RECORD_SLOT } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import type { Outbox } from "../../resp/outbox.ts";

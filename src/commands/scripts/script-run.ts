@@ -1,6 +1,6 @@
 // One EVAL, EVALSHA or FCALL: what a node is sent for it, and what the client is told of the node's reply.
 import { GUARDED, MULTI_KEY, SCRIPT } from "../../backend/call.ts";
-import { guardKey } from "../../keyspace/guard-key.ts";
+import { guardKey } from "../../keyspace/reserved-keys.ts";
 import { CROSS_SLOT_ERROR, OWN_ERROR, ROUTE_SIGNAL, Routing } from "../../keyspace/script-signals.ts";
 import { FUNCTION_PREFIX, mappingArguments } from "../../keyspace/script-wrapper.ts";
 import type { Argument } from "../../resp/frame.ts";

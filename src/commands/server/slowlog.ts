@@ -1,4 +1,6 @@
 // SLOWLOG, and Valkey's COMMANDLOG: the shards' entries as one list of what clients sent.
+
+import { isGuardKey } from "../../keyspace/reserved-keys.ts";
 import { FUNCTION_PREFIX } from "../../keyspace/script-wrapper.ts";
 import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { array, integer, OK } from "../../resp/replies.ts";
@@ -15,10 +17,6 @@ const DEFAULT_COUNT = 10;
 /** The proxy and the nodes send these on their own account. They are also the only ones that can hold a password. */
 const HOUSEKEEPING =
   /^(acl|asking|auth|client|cluster|command|commandlog|config|hello|info|migrate|ping|psync|readonly|replconf|restore-asking|role|select|slowlog|sync)$/i;
-
-function isGuardKey(stored: string): boolean {
-  return isReserved(stored) && /}guard2?$/.test(stored);
-}
 
 function isOwnKey(stored: string): boolean {
   return isReserved(stored) && !isGuardKey(stored);

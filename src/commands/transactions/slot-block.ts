@@ -1,5 +1,5 @@
 import { Block, type BlockResult, GUARDED, REPEATABLE } from "../../backend/call.ts";
-import { guardKey } from "../../keyspace/guard-key.ts";
+import { guardKey } from "../../keyspace/reserved-keys.ts";
 import type { Argument } from "../../resp/frame.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";

@@ -1,0 +1,50 @@
+// The proxy's own keys, besides the record. They are part of the stored format: see docs/stored-format.md.
+import { isReserved, RECORD_SLOT, reservedKey } from "./stored-names.ts";
+
+/** A hash in the backend's database 0: the text of each script that SCRIPT LOAD was given, by its SHA1. */
+export const SCRIPTS_KEY = reservedKey(RECORD_SLOT, "scripts");
+
+/** Far apart, so that they lie on different shards and moves go on while one is down. */
+export const JOURNAL_SLOTS = [0, 8192, 16383];
+
+/** A hash of the moves in progress, which lets any proxy find their other keys without a scan. */
+export function journalKey(slot: number): string {
+  return reservedKey(slot, "moves");
+}
+
+/** Holds the value between leaving its source and reaching its destination. */
+export function escrowKey(sourceSlot: number, id: string): string {
+  return reservedKey(sourceSlot, `escrow:${id}`);
+}
+
+/** Says what the destination did with the value, so that it is asked only once. */
+export function receiptKey(destinationSlot: number, id: string): string {
+  return reservedKey(destinationSlot, `receipt:${id}`);
+}
+
+/** Whether a stored key holds a value that may not have been delivered yet. */
+export function isEscrow(stored: string): boolean {
+  return isReserved(stored) && stored.startsWith("}escrow:", stored.indexOf("}"));
+}
+
+/** Exists only within one script or transaction, so every command can use the same names. */
+export function stagedKey(slot: number, index: number): string {
+  return reservedKey(slot, `staged:${index}`);
+}
+
+/**
+ * A key that never exists. While a slot migrates, both of its nodes turn away a call that names this key and one more,
+ * so the call cannot run with only some of its data at hand.
+ */
+export function guardKey(slot: number, name = ""): string {
+  return reservedKey(slot, `guard${name}`);
+}
+
+export function isGuardKey(stored: string): boolean {
+  return isReserved(stored) && /}guard2?$/.test(stored);
+}
+
+/** Another key that never exists: a command that is sent only for its errors gets it in place of the client's keys. */
+export function absentKey(slot: number): string {
+  return reservedKey(slot, "absent");
+}
