@@ -5,6 +5,7 @@ import type { Protocol, Reply } from "../resp/reply.ts";
 import { parseInteger } from "../resp/request-reader.ts";
 import type { Login } from "./accounts.ts";
 import { wrongArity } from "./catalog.ts";
+import { NOT_AN_INTEGER, SYNTAX_ERROR } from "./errors.ts";
 import type { Invocation } from "./invocation.ts";
 import { isWord } from "./key-positions.ts";
 import { alone, anyNode, type Family, local } from "./policy.ts";
@@ -26,7 +27,7 @@ function helloNeedsAuth({ facts }: ProxyContext): Reply {
 /** The number of a database that exists. Throws Redis's error for anything else. */
 export function parseDatabase({ mapping }: ProxyContext, text: string): number {
   const database = parseInteger(text);
-  if (database === null) throw new ErrorReply(error("ERR value is not an integer or out of range"));
+  if (database === null) throw new ErrorReply(NOT_AN_INTEGER);
   if (database !== (database | 0)) {
     throw new ErrorReply(error("ERR value is out of range, value must between -2147483648 and 2147483647"));
   }
@@ -49,7 +50,7 @@ function verifyLone({ accounts }: ProxyContext, secret: string): Login | null {
 }
 
 function auth({ args, proxy, session }: Invocation): Reply {
-  if (args.length > 3) return error("ERR syntax error");
+  if (args.length > 3) return SYNTAX_ERROR;
   if (args.length === 2 && proxy.accounts.anonymous !== null) return NO_PASSWORD;
   const login = args.length === 2 ? verifyLone(proxy, args[1]) : proxy.accounts.verify(args[1], args[2]);
   if (login === null) return WRONG_PASSWORD;

@@ -90,3 +90,9 @@ export function forwarded(spec: CommandSpec): Policy {
   if (spec.flags.includes("blocking")) return wouldBlock;
   return spec.keys.length === 1 && spec.keys[0].range?.last === 0 ? oneKey : oneSlotOnly;
 }
+
+/** On a standalone with its own databases, the command as it came. Elsewhere null. */
+export function passThrough({ proxy, args, command }: Invocation): Plan | null {
+  if (!proxy.mapping.transparent) return null;
+  return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
+}

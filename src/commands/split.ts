@@ -4,6 +4,7 @@ import { isOutcomeUnknown, outcomeUnknown } from "../backend/failures.ts";
 import { array, integer, OK } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { wrongArity } from "./catalog.ts";
+import { causeOf } from "./errors.ts";
 import type { Invocation, Key } from "./invocation.ts";
 import type { Family, Policy } from "./policy.ts";
 
@@ -24,8 +25,7 @@ function failureOf({ command }: Invocation, replies: Reply[]): Reply | undefined
   const failure = replies.find((reply) => reply.isError);
   if (failure === undefined || !command.writes || isOutcomeUnknown(failure)) return failure;
   if (replies.every((reply) => reply.isError && !isOutcomeUnknown(reply))) return failure;
-  const cause = failure.text.replace(/^ERR |; the command was not run$|\.$/g, "");
-  return outcomeUnknown(`${cause}; ${command.title} ran only for the keys in other slots, so for each key`);
+  return outcomeUnknown(`${causeOf(failure)}; ${command.title} ran only for the keys in other slots, so for each key`);
 }
 
 /** `width` is the number of arguments for each key, itself included. */

@@ -4,8 +4,8 @@ import { ErrorReply, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
 import type { Invocation, Key } from "../invocation.ts";
+import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { OwnScript } from "./own-script.ts";
 
 export interface Dump {
   payload: Buffer;

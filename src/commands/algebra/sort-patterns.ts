@@ -1,14 +1,15 @@
 // SORT with BY or GET patterns, in steps: read the elements, look up their weights, order them, look up the output.
 import { GUARDED, NO_SLOT, REPEATABLE } from "../../backend/call.ts";
-import { notRun } from "../../backend/failures.ts";
 import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { array, ErrorReply, nil, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
+import { isWrongType } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
+import { OwnScript } from "../own-script.ts";
+import { conflictOver } from "../record-checks.ts";
 import { checkSize, copyLimit, measure } from "./operands.ts";
-import { OwnScript } from "./own-script.ts";
 
 export interface SortOptions {
   by: string | null;
@@ -185,15 +186,15 @@ class PatternSort {
       const stored = names.stored(name);
       const args = field === null ? ["GET", stored] : ["HGET", stored, field];
       const reply = await proxy.backend.call(proxy.mapping.slotOfStored(stored), args, options);
-      if (reply.isNull || (reply.isError && reply.text.startsWith("WRONGTYPE"))) return null;
+      if (reply.isNull || isWrongType(reply)) return null;
       this.#count(orThrow(reply).size, name);
       return reply.text;
     };
     const values: (string | null)[] = [];
     for (let at = 0; at < elements.length; at += LOOKUPS_AT_ONCE) {
       const batch = elements.slice(at, at + LOOKUPS_AT_ONCE).map((element) => head + element + tail);
-      const conflict = proxy.record.conflictOver(database, batch);
-      if (conflict !== null) throw new ErrorReply(notRun(conflict));
+      const conflict = conflictOver(proxy, database, batch);
+      if (conflict !== null) throw new ErrorReply(conflict);
       values.push(...(await Promise.all(batch.map(read))));
     }
     return values;

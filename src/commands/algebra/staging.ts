@@ -6,8 +6,8 @@ import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation, Key } from "../invocation.ts";
+import { OwnScript } from "../own-script.ts";
 import { checkSize, type Dump, distinct, dump, measure } from "./operands.ts";
-import { OwnScript } from "./own-script.ts";
 
 /** Lua passes at most 8,000 values to a function. */
 const MOST_SCRIPT_ARGUMENTS = 7900;

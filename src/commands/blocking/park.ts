@@ -75,7 +75,3 @@ export async function withoutBlocking(invocation: Invocation, slot: number, args
   const { reply, queueError } = await invocation.proxy.backend.transact(slot, [args], options);
   return queueError ?? reply.elements()[0] ?? reply;
 }
-
-export function isWrongType(reply: Reply): boolean {
-  return reply.isError && reply.text.startsWith("WRONGTYPE");
-}

@@ -4,13 +4,14 @@ import { absentKey } from "../../keyspace/reserved-keys.ts";
 import { log } from "../../metrics/log.ts";
 import { nil, nilArray, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { isWrongType } from "../errors.ts";
 import { perform } from "../execute.ts";
 import { withUserNames } from "../forward.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { blockOnLease } from "./leased.ts";
 import { awaitTurn, lineId, nextTicket } from "./lines.ts";
-import { isWrongType, park, withoutBlocking } from "./park.ts";
+import { park, withoutBlocking } from "./park.ts";
 import { millisecondsOf, type TimeoutArgument } from "./timeout.ts";
 import { Wait } from "./wait.ts";
 

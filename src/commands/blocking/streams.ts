@@ -5,6 +5,7 @@ import { absentKey } from "../../keyspace/reserved-keys.ts";
 import { aggregate, error, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { refuseCrossSlot } from "../cross-slot-refusal.ts";
+import { isWrongType } from "../errors.ts";
 import { oneSlotPlan, withUserNames } from "../forward.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
@@ -12,7 +13,7 @@ import type { Plan } from "../policy.ts";
 import { isAtLeast } from "../proxy-context.ts";
 import { blockOnLease } from "./leased.ts";
 import { awaitTurn, type Interest, lineId, nextTicket, stirEverywhere } from "./lines.ts";
-import { isWrongType, park, withoutBlocking } from "./park.ts";
+import { park, withoutBlocking } from "./park.ts";
 import { millisecondsOf, type TimeoutArgument } from "./timeout.ts";
 import { Wait } from "./wait.ts";
 

@@ -2,6 +2,7 @@ import { error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { Topic } from "../../threads/topic.ts";
+import { NOT_AN_INTEGER } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { ProxyContext } from "../proxy-context.ts";
@@ -28,6 +29,6 @@ export async function clientUnblock({ args }: Invocation): Promise<Reply> {
   const as = isWord(args[3], "error") ? "error" : "timeout";
   if (args.length === 4 && !isWord(args[3], as)) return error("ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR");
   const id = parseInteger(args[2]);
-  if (id === null) return error("ERR value is not an integer or out of range");
+  if (id === null) return NOT_AN_INTEGER;
   return integer(Number((await unblocking.askWorkers({ id, as })).includes(true)));
 }

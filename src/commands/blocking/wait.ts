@@ -1,9 +1,9 @@
-import { error, nilArray } from "../../resp/replies.ts";
+import { nilArray } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { UNBLOCKED } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Blocker, Feature, Session } from "../session.ts";
 
-const UNBLOCKED = error("UNBLOCKED client unblocked via CLIENT UNBLOCK");
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /** One blocking command's clock, and the ways in which it can end without being served. */

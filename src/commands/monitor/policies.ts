@@ -1,8 +1,8 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Node } from "../../backend/node.ts";
 import { NO_REPLY } from "../../resp/replies.ts";
+import { nodeAt } from "../every-shard.ts";
 import { Access, alone, type Policies, type Policy } from "../policy.ts";
-import { nodeAt } from "../server/every-shard.ts";
 import { Monitor } from "./monitor.ts";
 
 /** `choose` gives a function for the nodes to watch at any later time. */

@@ -1,6 +1,5 @@
 // MOVE and COPY, whose destination may be in another database: under another prefix, and perhaps in another slot.
 import { MULTI_KEY } from "../../backend/call.ts";
-import { notRun } from "../../backend/failures.ts";
 import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { ErrorReply, error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -8,10 +7,12 @@ import { checkSize, dump, measure } from "../algebra/operands.ts";
 import { runStaged } from "../algebra/staging.ts";
 import { parseDatabase } from "../connection.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
+import { SYNTAX_ERROR } from "../errors.ts";
 import { perform } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { Plan, Policy } from "../policy.ts";
+import { conflictOver, recordUseOf } from "../record-checks.ts";
 import { moveThroughEscrow } from "./escrow.ts";
 import type { Place } from "./journal.ts";
 
@@ -33,8 +34,8 @@ function targetOf(invocation: Invocation, database: number, name: string, option
   if (database === invocation.database && name === keys[0].name) {
     throw new ErrorReply(error("ERR source and destination objects are the same"));
   }
-  const conflict = proxy.record.conflictOver(database, [name]);
-  if (conflict !== null) throw new ErrorReply(notRun(conflict));
+  const conflict = conflictOver(proxy, database, [name]);
+  if (conflict !== null) throw new ErrorReply(conflict);
   const stored = proxy.mapping.names(database).stored(name);
   invocation.written = [keys[0].stored, stored];
   return { database, name, stored, slot: proxy.mapping.slotOfStored(stored), options };
@@ -78,7 +79,7 @@ const copying: Transfer = {
     for (let at = 3; at < args.length; at++) {
       if (isWord(args[at], "replace")) options = ["REPLACE"];
       else if (isWord(args[at], "db") && at + 1 < args.length) database = parseDatabase(proxy, args[++at]);
-      else throw new ErrorReply(error("ERR syntax error"));
+      else throw new ErrorReply(SYNTAX_ERROR);
     }
     return targetOf(invocation, database, args[2], options);
   },
@@ -112,9 +113,8 @@ function policyOf(transfer: Transfer, note: string): Policy {
   };
   const run = async (invocation: Invocation): Promise<Reply> => {
     const { database } = transfer.target(invocation);
-    await invocation.proxy.record.note(database).catch((cause: Error) => {
-      throw new ErrorReply(notRun(`cannot record that database ${database} is in use: ${cause.message}`));
-    });
+    const failure = await recordUseOf(invocation.proxy, database);
+    if (failure !== null) return failure;
     // Noting may have shown a conflict, which `target` reports.
     return perform(invocation, {
       class: "per slot",

@@ -1,6 +1,6 @@
 // The atomic steps of a move. Each names a key that does not exist yet, so none runs in a slot that is migrating.
 import { SIZE_AND_EXPIRY } from "../algebra/operands.ts";
-import { OwnScript } from "../algebra/own-script.ts";
+import { OwnScript } from "../own-script.ts";
 
 /** A destination larger than this is not hashed, and so counts as changed. */
 const FINGERPRINTED_BYTES = 65_536;

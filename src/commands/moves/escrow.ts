@@ -2,17 +2,16 @@
 import { REPEATABLE } from "../../backend/call.ts";
 import { isOutcomeUnknown, notRun, outcomeUnknown } from "../../backend/failures.ts";
 import { Count } from "../../metrics/counters.ts";
-import { ErrorReply, error, orThrow } from "../../resp/replies.ts";
+import { ErrorReply, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { checkSize, copyLimit } from "../algebra/operands.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
+import { causeOf, WRONG_TYPE } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { closeEscrow, deliver, forget, STEP_VALID_MS } from "./delivery.ts";
 import { INSPECT_DESTINATION, INSPECT_SOURCE, TAKE } from "./escrow-scripts.ts";
 import { endOf, enter, journalSlotFor, Move, type Order, strikeOut } from "./journal.ts";
 import { LEFT_ALONE_MS } from "./recovery.ts";
-
-const WRONG_TYPE = error("WRONGTYPE Operation against a key holding the wrong kind of value");
 
 export interface MoveRequest extends Omit<Order, "replaces"> {
   /** Of a set. */
@@ -110,7 +109,7 @@ export async function moveThroughEscrow(invocation: Invocation, request: MoveReq
   const replacesUntil = replace ? readAt + proxy.settings.backend_timeout : 0;
   const receipt = await deliver(proxy, move, contents, { readAt, replacesUntil });
   if (receipt.isError || receipt.text === "expired") {
-    const cause = receipt.isError ? receipt.text.replace(/^ERR |; the command .*$/g, "") : "it took too long";
+    const cause = receipt.isError ? causeOf(receipt) : "it took too long";
     throw new ErrorReply(outcomeUnknown(`the move was interrupted (${cause}) and will be finished from its escrow`));
   }
   const closed = await closeEscrow(proxy, move, receipt.text);

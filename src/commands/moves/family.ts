@@ -1,5 +1,6 @@
 import { error, integer, nil, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { SYNTAX_ERROR } from "../errors.ts";
 import { acrossSlots } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
@@ -18,7 +19,7 @@ function between(invocation: Invocation, how: Omit<MoveRequest, "source" | "dest
 }
 
 async function moveElement(invocation: Invocation, ends: string[]): Promise<Reply> {
-  if (!ends.every((end) => isWord(end, "left") || isWord(end, "right"))) return error("ERR syntax error");
+  if (!ends.every((end) => isWord(end, "left") || isWord(end, "right"))) return SYNTAX_ERROR;
   const [from, to] = ends.map((end) => end.toUpperCase());
   const result = await between(invocation, { kind: "list", from, to });
   return typeof result === "string" ? nil(invocation.protocol) : result;

@@ -3,7 +3,7 @@ import { REPEATABLE } from "../../backend/call.ts";
 import { escrowKey, JOURNAL_SLOTS, journalKey, receiptKey } from "../../keyspace/reserved-keys.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { OwnScript } from "../algebra/own-script.ts";
+import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 
 export interface Place {

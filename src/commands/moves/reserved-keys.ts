@@ -6,7 +6,7 @@ import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { OwnScript } from "../algebra/own-script.ts";
+import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { enter, type Move, readJournals } from "./journal.ts";
 

@@ -3,9 +3,9 @@ import type { Shard } from "../../backend/shard.ts";
 import { compileGlob } from "../../keyspace/glob.ts";
 import { array, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { askEveryShard, askShard, pairsOf, READ } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { askEveryShard, askShard, pairsOf, READ } from "../server/every-shard.ts";
 import type { Kind } from "./source.ts";
 import { isTap, slotOf, TAP_LABEL } from "./taps.ts";
 

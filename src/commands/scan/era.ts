@@ -2,7 +2,7 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
-import { askShard, shardsWithData } from "../server/every-shard.ts";
+import { askShard, shardsWithData } from "../every-shard.ts";
 
 /** What a primary says of itself. Its word is needed: the proxy's own view may be a moment old. */
 export interface Witness {

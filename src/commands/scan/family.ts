@@ -1,8 +1,8 @@
 // Commands over a whole database, and scans within one key.
 import type { Reply } from "../../resp/reply.ts";
+import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { alone, type Family, type Policy } from "../policy.ts";
-import { passThrough } from "../server/every-shard.ts";
 import { dbsize, keys, planKeys, planRandomKey, randomkey } from "./count.ts";
 import { flushall, flushdb, swapdb } from "./flush.ts";
 import { keyScan } from "./key-scan.ts";

@@ -5,11 +5,12 @@ import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { causeOf, SYNTAX_ERROR } from "../errors.ts";
+import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancellingMoves } from "../moves/reserved-keys.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
-import { askEveryShard, SYNTAX_ERROR } from "../server/every-shard.ts";
 import { countsAreSeparate } from "./count.ts";
 import { type Era, readEra } from "./era.ts";
 import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
@@ -74,8 +75,7 @@ async function flushing(
     await cancellingMoves(proxy, scope, () => flush(era));
   } catch (thrown) {
     if (!(thrown instanceof ErrorReply) || !isNotRun(thrown.reply)) throw thrown;
-    const cause = thrown.message.slice("ERR ".length, thrown.message.lastIndexOf(";"));
-    return outcomeUnknown(`${cause}; ${command.title} was cut short, so for each key`);
+    return outcomeUnknown(`${causeOf(thrown.reply)}; ${command.title} was cut short, so for each key`);
   }
   // The keys are gone even if this fails, and the record is then written back by the next poll.
   await proxy.record.refresh().catch(() => {});

@@ -3,7 +3,7 @@ import { REPEATABLE } from "../../backend/call.ts";
 import type { Shard } from "../../backend/shard.ts";
 import type { Argument } from "../../resp/frame.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { askShard } from "../server/every-shard.ts";
+import { askShard } from "../every-shard.ts";
 import type { Selection } from "./selection.ts";
 
 /** The most keys that one step adds on the proxy's own account: a millisecond or so of a node's time, and of ours. */

@@ -1,9 +1,9 @@
-import { notRun } from "../../backend/failures.ts";
 import { compileGlob, escapeGlob, literalHead } from "../../keyspace/glob.ts";
 import type { DatabaseNames } from "../../keyspace/mapping.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
 import { ErrorReply } from "../../resp/replies.ts";
 import type { Invocation } from "../invocation.ts";
+import { conflictOver } from "../record-checks.ts";
 
 /** Which stored keys a scan is after. */
 export interface Selection {
@@ -18,8 +18,8 @@ export interface Selection {
 }
 
 export function requireWholeDatabase({ proxy, database }: Invocation): void {
-  const conflict = proxy.record.conflictOver(database);
-  if (conflict !== null) throw new ErrorReply(notRun(conflict));
+  const conflict = conflictOver(proxy, database);
+  if (conflict !== null) throw new ErrorReply(conflict);
 }
 
 function storedPattern(names: DatabaseNames, pattern: string): string {

@@ -5,7 +5,7 @@ import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT, slotOf } from "../../backend/slot.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
 import { orThrow } from "../../resp/replies.ts";
-import { askEveryShard } from "../server/every-shard.ts";
+import { askEveryShard } from "../every-shard.ts";
 import { readEra } from "./era.ts";
 import { namesIn } from "./node-scan.ts";
 import type { Selection } from "./selection.ts";

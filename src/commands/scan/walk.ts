@@ -1,6 +1,6 @@
 import type { Backend } from "../../backend/backend.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
-import { allEnded } from "../server/every-shard.ts";
+import { allEnded } from "../every-shard.ts";
 import { readEra } from "./era.ts";
 import { pagesOf, STEP } from "./node-scan.ts";
 import type { Selection } from "./selection.ts";

@@ -3,8 +3,8 @@ import type { Shard } from "../../backend/shard.ts";
 import { isWrappedLibrary } from "../../keyspace/script-wrapper.ts";
 import { log } from "../../metrics/log.ts";
 import type { Value } from "../../resp/reply.ts";
+import { askShard } from "../every-shard.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
-import { askShard } from "../server/every-shard.ts";
 import { wrapperOf } from "./wrapper.ts";
 
 /** Longer than a FUNCTION DELETE takes to reach all shards, so that one under way is not taken for a gap. */

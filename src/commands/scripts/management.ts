@@ -4,17 +4,11 @@ import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary } from "../../keyspace/scrip
 import type { Argument } from "../../resp/frame.ts";
 import { aggregate, array, bulk, integer, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { askEveryShard, askShard, pairsOf, reachableReplicas, shardsWithData } from "../every-shard.ts";
+import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { Access, alone, type Plan, type Policies, type Policy, refuse } from "../policy.ts";
-import {
-  askEveryShard,
-  askShard,
-  pairsOf,
-  passThrough,
-  reachableReplicas,
-  shardsWithData,
-} from "../server/every-shard.ts";
 import { librariesOf } from "./libraries.ts";
 import { noScript } from "./running.ts";
 import { isConfined, scriptsOf } from "./script-cache.ts";

@@ -9,6 +9,7 @@ import { oneSlotPlan } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
+import { conflictOver } from "../record-checks.ts";
 import { librariesOf } from "./libraries.ts";
 import { isConfined, type Script, scriptsOf } from "./script-cache.ts";
 import { flagsOf, flightOf } from "./script-call.ts";
@@ -52,8 +53,7 @@ function malformedPlan(invocation: Invocation): Plan | null {
 
 /** Declared keys have been checked against the record. A script without any could use every key of its database. */
 function objectionTo({ proxy, keys, database }: Invocation): Reply | null {
-  const conflict = keys.length === 0 ? proxy.record.conflictOver(database) : null;
-  return conflict === null ? null : notRun(conflict);
+  return keys.length === 0 ? conflictOver(proxy, database) : null;
 }
 
 function isUnknown(invocation: Invocation, script: Script | undefined): boolean {

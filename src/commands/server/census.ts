@@ -1,10 +1,10 @@
 // Counts the keys of every prefixed database, for INFO, without making INFO wait for a long scan.
 import { REPEATABLE } from "../../backend/call.ts";
 import { orThrow } from "../../resp/replies.ts";
+import { sum } from "../every-shard.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Selection } from "../scan/selection.ts";
 import { walk } from "../scan/walk.ts";
-import { sum } from "./info-merge.ts";
 
 export type DatabaseCount = { keys: number; expires: number; avg_ttl: number };
 export type Counts = Map<number, DatabaseCount>;

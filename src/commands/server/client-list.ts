@@ -1,9 +1,9 @@
 // The proxy's clients, as CLIENT LIST shows them and as it and CLIENT KILL pick them.
-import { ErrorReply, error } from "../../resp/replies.ts";
+import { ErrorReply } from "../../resp/replies.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
+import { fail, SYNTAX_ERROR } from "../errors.ts";
 import { isAtLeast, type ProxyContext } from "../proxy-context.ts";
 import type { Session } from "../session.ts";
-import { SYNTAX_ERROR } from "./every-shard.ts";
 
 type Fields = Record<string, string | number>;
 
@@ -93,10 +93,6 @@ export function sessionsMeeting({ sessions }: ProxyContext, conditions: Conditio
 
 export function among(field: string, values: string[], negated = false): Condition {
   return { field, test: "among", values, negated };
-}
-
-function fail(text: string): never {
-  throw new ErrorReply(error(text));
 }
 
 export function typeCondition(type: string): Condition {

@@ -4,11 +4,11 @@ import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { Topic } from "../../threads/topic.ts";
 import { checkClientName } from "../connection.ts";
+import { SYNTAX_ERROR } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { Access, alone, type Family, local, type Policy, refuse } from "../policy.ts";
 import { among, type Condition, lineOf, parseFilters, sessionsMeeting, typeCondition } from "./client-list.ts";
-import { SYNTAX_ERROR } from "./every-shard.ts";
 
 const listClients = new Topic<Condition[], [id: number, line: string][]>("clients.list");
 const killClients = new Topic<{ conditions: Condition[]; asker: number }, number>("clients.kill");

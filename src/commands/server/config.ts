@@ -15,19 +15,19 @@ import { compileGlob } from "../../keyspace/glob.ts";
 import { ErrorReply, error, map, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { Topic } from "../../threads/topic.ts";
-import type { Invocation } from "../invocation.ts";
-import { Access, alone, type Family } from "../policy.ts";
-import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import { SYNTAX_ERROR } from "../errors.ts";
 import {
   askEveryShard,
   askShard,
   pairsOf,
   READ,
   reachableReplicas,
-  SYNTAX_ERROR,
   shardsWithData,
   tellEveryNode,
-} from "./every-shard.ts";
+} from "../every-shard.ts";
+import type { Invocation } from "../invocation.ts";
+import { Access, alone, type Family } from "../policy.ts";
+import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import { resetOwnStatistics } from "./info.ts";
 
 const SECRET = /^(requirepass|(master|primary)(auth|user)|hash-seed)$|-pass$|password|secret/;

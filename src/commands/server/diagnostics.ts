@@ -2,11 +2,10 @@
 import { REPEATABLE } from "../../backend/call.ts";
 import { array, bulk, encoded, integer, type Member, map, OK, orThrow, verbatim } from "../../resp/replies.ts";
 import type { Protocol, Reply } from "../../resp/reply.ts";
+import { askEveryShard, pairsOf, shardsWithData, sum, tellEveryNode } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
 import { Access, alone, type Policies } from "../policy.ts";
-import { askEveryShard, pairsOf, shardsWithData, tellEveryNode } from "./every-shard.ts";
-import { sum } from "./info-merge.ts";
 
 /** Prose cannot be merged, so each shard's follows its heading. A shard may have no samples for a graph. */
 async function reports({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply> {

@@ -1,3 +1,4 @@
+import { sum } from "../every-shard.ts";
 // Several shards' INFO as one server's.
 
 export type Section = Map<string, string>;
@@ -22,10 +23,6 @@ export function renderSections(sections: Sections): string {
   const lines = (section: Section): string[] =>
     Array.from(section, ([name, value]) => `${MODULE_LINE.test(name) ? "module" : name}:${value}\r\n`);
   return Array.from(sections, ([title, section]) => `# ${title}\r\n${lines(section).join("")}`).join("\r\n");
-}
-
-export function sum(values: number[]): number {
-  return values.reduce((total, value) => total + value, 0);
 }
 
 /** For a value such as `keys=1,expires=0`. */

@@ -1,9 +1,9 @@
 // Saving, on every primary.
 import { error, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, alone, type Policies } from "../policy.ts";
-import { askEveryShard } from "./every-shard.ts";
 
 const POLL_MS = 10;
 

@@ -6,12 +6,12 @@ import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names
 import { array, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
+import { readShard, shardsWithData, tellEveryNode } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, alone, anyNode, type Policies } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { STEP } from "../scan/node-scan.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
-import { readShard, shardsWithData, tellEveryNode } from "./every-shard.ts";
 
 const DEFAULT_COUNT = 10;
 /** The proxy and the nodes send these on their own account. They are also the only ones that can hold a password. */

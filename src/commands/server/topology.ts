@@ -2,9 +2,9 @@
 import { slotOf } from "../../backend/slot.ts";
 import { array, error, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { alone, local, type Policies, refuse } from "../policy.ts";
-import { askEveryShard } from "./every-shard.ts";
 
 const NO_CLUSTER = error("ERR This instance has cluster support disabled");
 const AS_STANDALONE = { note: "answers as a server without cluster mode" };

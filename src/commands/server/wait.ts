@@ -5,16 +5,16 @@ import type { Shard } from "../../backend/shard.ts";
 import { error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
+import { NOT_AN_INTEGER, UNBLOCKED } from "../errors.ts";
+import { askShard, READ, shardsWithData } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import { runIdIn } from "../scan/era.ts";
 import type { Session } from "../session.ts";
-import { askShard, NOT_AN_INTEGER, READ, shardsWithData } from "./every-shard.ts";
 
 const SLOWEST_POLL_MS = 50;
 /** However short the timeout, replicas get this long to say where they are. */
 const LEAST_PATIENCE_MS = 20;
-const UNBLOCKED = error("UNBLOCKED client unblocked via CLIENT UNBLOCK");
 const FAILED_OVER = error("ERR a primary has failed over or restarted, so this client's earlier writes may be lost");
 
 /** On a standalone a failover breaks the connection. Here the client stays, so its next WAIT has to tell it. */

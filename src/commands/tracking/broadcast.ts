@@ -4,6 +4,7 @@ import type { Node } from "../../backend/node.ts";
 import { PrivateLink } from "../../backend/private-link.ts";
 import { splitStoredName } from "../../keyspace/stored-names.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { causeOf } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Session } from "../session.ts";
@@ -82,7 +83,7 @@ class Feeds {
       }
       link.close();
       if (this.#feeds.get(node)?.link === link) this.#feeds.delete(node);
-      return notRun(`${node.label} does not report changes (${reply.text.split(";")[0]})`);
+      return notRun(`${node.label} does not report changes (${causeOf(reply)})`);
     });
     this.#feeds.set(node, { link, opened });
     link.onPush = (push) => {

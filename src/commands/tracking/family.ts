@@ -1,13 +1,12 @@
 import { array, ErrorReply, error, integer, map, OK, set } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { SYNTAX_ERROR } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { alone, type Family, local } from "../policy.ts";
 import { reach, serveRedirects } from "./messages.ts";
 import { optionsAfter, parseRequest } from "./options.ts";
 import { Tracking } from "./tracking.ts";
-
-const SYNTAX_ERROR = error("ERR syntax error");
 
 async function clientTracking({ args, session }: Invocation): Promise<Reply> {
   const request = parseRequest(args);

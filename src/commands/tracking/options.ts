@@ -1,6 +1,5 @@
-// The arguments of CLIENT TRACKING, and which of them go together.
-import { ErrorReply, error } from "../../resp/replies.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
+import { fail, NOT_AN_INTEGER, SYNTAX_ERROR } from "../errors.ts";
 import { isWord } from "../key-positions.ts";
 
 export type Mode = "default" | "optin" | "optout" | "bcast";
@@ -22,21 +21,17 @@ export interface Request {
 const WORDS = ["bcast", "optin", "optout", "noloop"];
 const SWITCH = "before disabling tracking for this client, and then re-enabling it with a different mode.";
 
-function fail(text: string): never {
-  throw new ErrorReply(error(`ERR ${text}`));
-}
-
 export function parseRequest(args: string[]): Request {
   const request: Request = { words: new Set(), redirect: null, prefixes: [] };
   for (let at = 3; at < args.length; at++) {
     const hasValue = at + 1 < args.length;
     if (hasValue && isWord(args[at], "redirect")) {
-      if (request.redirect !== null) fail("A client can only redirect to a single other client");
-      request.redirect = parseInteger(args[++at]) ?? fail("value is not an integer or out of range");
+      if (request.redirect !== null) fail("ERR A client can only redirect to a single other client");
+      request.redirect = parseInteger(args[++at]) ?? fail(NOT_AN_INTEGER.text);
     } else if (hasValue && isWord(args[at], "prefix")) {
       request.prefixes.push(args[++at]);
     } else {
-      request.words.add(WORDS.find((word) => isWord(args[at], word)) ?? fail("syntax error"));
+      request.words.add(WORDS.find((word) => isWord(args[at], word)) ?? fail(SYNTAX_ERROR.text));
     }
   }
   return request;
@@ -52,24 +47,24 @@ function mergePrefixes(existing: string[], added: string[]): string[] {
   if (old < 0 ? added.indexOf(pair[0]) > added.indexOf(pair[1]) : old === 0) pair.reverse();
   const other = old < 0 ? "another provided" : "an existing";
   fail(
-    `Prefix '${pair[0]}' overlaps with ${other} prefix '${pair[1]}'. Prefixes for a single client must not overlap.`,
+    `ERR Prefix '${pair[0]}' overlaps with ${other} prefix '${pair[1]}'. Prefixes for a single client must not overlap.`,
   );
 }
 
 /** The options after CLIENT TRACKING ON. Throws Redis's error when they contradict each other or the present ones. */
 export function optionsAfter({ words, redirect, prefixes }: Request, present: Options | undefined): Options {
   const [bcast, optin, optout, noloop] = WORDS.map((word) => words.has(word));
-  if (!bcast && prefixes.length > 0) fail("PREFIX option requires BCAST mode to be enabled");
-  if (present && bcast !== (present.mode === "bcast")) fail(`You can't switch BCAST mode on/off ${SWITCH}`);
-  if (bcast && (optin || optout)) fail("OPTIN and OPTOUT are not compatible with BCAST");
-  if (optin && optout) fail("You can't specify both OPTIN mode and OPTOUT mode");
+  if (!bcast && prefixes.length > 0) fail("ERR PREFIX option requires BCAST mode to be enabled");
+  if (present && bcast !== (present.mode === "bcast")) fail(`ERR You can't switch BCAST mode on/off ${SWITCH}`);
+  if (bcast && (optin || optout)) fail("ERR OPTIN and OPTOUT are not compatible with BCAST");
+  if (optin && optout) fail("ERR You can't specify both OPTIN mode and OPTOUT mode");
   if ((optin && present?.mode === "optout") || (optout && present?.mode === "optin")) {
-    fail(`You can't switch OPTIN/OPTOUT mode ${SWITCH}`);
+    fail(`ERR You can't switch OPTIN/OPTOUT mode ${SWITCH}`);
   }
   const merged = mergePrefixes(present?.prefixes ?? [], prefixes);
   if (noloop) {
     fail(
-      "NOLOOP is not available through the proxy: clients share its links, so it cannot tell whose write changed a key",
+      "ERR NOLOOP is not available through the proxy: clients share its links, so it cannot tell whose write changed a key",
     );
   }
   if (bcast && prefixes.length === 0 && merged[0] !== "") merged.unshift("");

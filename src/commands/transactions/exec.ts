@@ -9,6 +9,7 @@ import { replyFor } from "../execute.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { databaseWrittenBy } from "../moves/databases.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
+import { conflictOverKeys, recordUseOf } from "../record-checks.ts";
 import { busyWatchOf } from "../scripts/busy.ts";
 import { preparationFor, runsScript } from "../scripts/running.ts";
 import { flightOf } from "../scripts/script-call.ts";
@@ -49,16 +50,12 @@ function unnoted(queued: Queued[]): Set<number> {
 /** What was allowed when it was queued may be so no longer. */
 function objectionTo(queued: Queued[]): Reply | null {
   for (const { invocation } of queued) {
-    const { command, session, proxy, database } = invocation;
+    const { command, session } = invocation;
     if (command.access > session.access) {
       return discardedBecauseOf(error(`NOPERM the account may no longer run the '${command.name}' command`));
     }
-    if (proxy.record.state.conflict === null || invocation.keys.length === 0) continue;
-    const conflict = proxy.record.conflictOver(
-      database,
-      invocation.keys.map((key) => key.name),
-    );
-    if (conflict !== null) return notRun(conflict);
+    const conflict = conflictOverKeys(invocation);
+    if (conflict !== null) return conflict;
   }
   return null;
 }
@@ -103,8 +100,8 @@ async function execute(exec: Invocation, queued: Queued[], watch: Watch | undefi
   const { proxy } = exec;
   if (watch?.refusal) return discardedBecauseOf(watch.refusal);
   for (const database of unnoted(queued)) {
-    const failure = await proxy.record.note(database).catch((cause: Error) => cause);
-    if (failure) return notRun(`cannot record that database ${database} is in use: ${failure.message}`);
+    const failure = await recordUseOf(proxy, database);
+    if (failure !== null) return failure;
   }
   const unprepared = await preparationFor(queued.map(({ invocation }) => invocation))?.().then(() => null, replyFor);
   if (unprepared) return discardedBecauseOf(unprepared);

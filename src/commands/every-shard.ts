@@ -1,18 +1,15 @@
 // Questions for the whole backend. One failure fails them all, so that no answer is ever partial.
-import type { Backend } from "../../backend/backend.ts";
-import { type CallOptions, REPEATABLE } from "../../backend/call.ts";
-import type { Node } from "../../backend/node.ts";
-import type { Shard } from "../../backend/shard.ts";
-import { Count } from "../../metrics/counters.ts";
-import type { Argument } from "../../resp/frame.ts";
-import { ErrorReply, error, orThrow } from "../../resp/replies.ts";
-import type { Reply } from "../../resp/reply.ts";
-import { parseInteger } from "../../resp/request-reader.ts";
-import type { Invocation } from "../invocation.ts";
-import type { Plan } from "../policy.ts";
+import type { Backend } from "../backend/backend.ts";
+import { type CallOptions, REPEATABLE } from "../backend/call.ts";
+import type { Node } from "../backend/node.ts";
+import type { Shard } from "../backend/shard.ts";
+import { Count } from "../metrics/counters.ts";
+import type { Argument } from "../resp/frame.ts";
+import { ErrorReply, error, orThrow } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+import { parseInteger } from "../resp/request-reader.ts";
+import type { Invocation } from "./invocation.ts";
 
-export const SYNTAX_ERROR = error("ERR syntax error");
-export const NOT_AN_INTEGER = error("ERR value is not an integer or out of range");
 export const READ: CallOptions = { flags: REPEATABLE };
 
 /** A primary without slots may have just been given some, so it is left out only while it is down. */
@@ -62,12 +59,6 @@ export async function tellEveryNode(backend: Backend, args: Argument[]): Promise
   return replies;
 }
 
-/** On a standalone with its own databases, the command as it came. Elsewhere null. */
-export function passThrough({ proxy, args, command }: Invocation): Plan | null {
-  if (!proxy.mapping.transparent) return null;
-  return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
-}
-
 /** Tair's commands name a shard, or one of its replicas, by its place from 0. */
 export function nodeAt<Item>(items: Item[], index: string): Item {
   const item = items[parseInteger(index) ?? -1];
@@ -79,4 +70,8 @@ export function nodeAt<Item>(items: Item[], index: string): Item {
 export function pairsOf(reply: Reply): [Reply, Reply][] {
   const members = reply.elements();
   return members.flatMap((name, at) => (at % 2 === 0 ? [[name, members[at + 1]]] : []));
+}
+
+export function sum(values: number[]): number {
+  return values.reduce((total, value) => total + value, 0);
 }

@@ -1,7 +1,7 @@
-import { type CallOptions, MULTI_KEY } from "../../backend/call.ts";
-import type { Argument } from "../../resp/frame.ts";
-import type { Reply } from "../../resp/reply.ts";
-import type { ProxyContext } from "../proxy-context.ts";
+import { type CallOptions, MULTI_KEY } from "../backend/call.ts";
+import type { Argument } from "../resp/frame.ts";
+import type { Reply } from "../resp/reply.ts";
+import type { ProxyContext } from "./proxy-context.ts";
 
 /** Lua of the proxy's own. It never returns an error that looks like a redirect, or the router would run it again. */
 export class OwnScript {

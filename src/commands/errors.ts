@@ -1,0 +1,22 @@
+// Redis's errors that several families give or look for.
+import { ErrorReply, error } from "../resp/replies.ts";
+import type { Reply } from "../resp/reply.ts";
+
+export const SYNTAX_ERROR = error("ERR syntax error");
+export const NOT_AN_INTEGER = error("ERR value is not an integer or out of range");
+export const UNBLOCKED = error("UNBLOCKED client unblocked via CLIENT UNBLOCK");
+export const WRONG_TYPE = error("WRONGTYPE Operation against a key holding the wrong kind of value");
+
+export function isWrongType(reply: Reply): boolean {
+  return reply.isError && reply.text.startsWith("WRONGTYPE");
+}
+
+/** Ends a command with this error. `text` starts with the error's code. */
+export function fail(text: string): never {
+  throw new ErrorReply(error(text));
+}
+
+/** An error's text for quoting in another: without ERR, a full stop, or what it says of whether the command ran. */
+export function causeOf({ text }: Reply): string {
+  return text.replace(/^ERR |; the command (was not|may or may not have) run$|\.$/g, "");
+}
