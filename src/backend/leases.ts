@@ -4,6 +4,7 @@ import { ErrorReply, error } from "../resp/replies.ts";
 import type { Protocol } from "../resp/reply.ts";
 import { Topic } from "../threads/topic.ts";
 import type { Backend } from "./backend.ts";
+import { infoField } from "./info-field.ts";
 import type { Node } from "./node.ts";
 import { PrivateLink } from "./private-link.ts";
 
@@ -118,9 +119,9 @@ export class Leases {
       this.#endLease(link);
     });
     // Other proxies and direct clients take places on the node too.
-    const info = (await link.call(["INFO", "clients"])).text;
-    const field = (name: string): number => Number(new RegExp(`^${name}:(\\d+)`, "m").exec(info)?.[1] ?? 0);
-    if (field("connected_clients") + field("cluster_connections") > room || info.includes("max number of clients")) {
+    const info = await link.call(["INFO", "clients"]);
+    const taken = Number(infoField(info, "connected_clients")) + Number(infoField(info, "cluster_connections"));
+    if (taken > room || info.text.includes("max number of clients")) {
       link.close();
       throw refusal(node, "its maxclients");
     }

@@ -3,6 +3,7 @@ import { MAX_COMMANDS } from "../metrics/counters.ts";
 import type { Frame } from "../resp/frame.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
+import { untilZero } from "./c-strings.ts";
 import { Command } from "./command.ts";
 import { type CommandSpec, parseCommandSpec } from "./command-spec.ts";
 import { forwarded, namesKeysInReply } from "./forward.ts";
@@ -139,7 +140,7 @@ export class Catalog {
 
 /** Redis quotes with C's `%.128s`, which also stops at a zero byte. */
 function quoted(text: string, limit = 128): string {
-  return text.slice(0, limit).split("\0", 1)[0];
+  return untilZero(text.slice(0, limit));
 }
 
 function unknownCommand(args: string[], terse: boolean): Reply {

@@ -91,8 +91,12 @@ export function forwarded(spec: CommandSpec): Policy {
   return spec.keys.length === 1 && spec.keys[0].range?.last === 0 ? oneKey : oneSlotOnly;
 }
 
-/** On a standalone with its own databases, the command as it came. Elsewhere null. */
-export function passThrough({ proxy, args, command }: Invocation): Plan | null {
-  if (!proxy.mapping.transparent) return null;
+/** Outside a cluster: the command as it came. */
+export function asSent({ args, command }: Invocation): Plan {
   return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
+}
+
+/** For a standalone with its own databases, which serves the command itself. Elsewhere null. */
+export function passThrough(invocation: Invocation): Plan | null {
+  return invocation.proxy.mapping.transparent ? asSent(invocation) : null;
 }

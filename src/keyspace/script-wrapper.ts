@@ -10,6 +10,7 @@ export const FUNCTION_PREFIX = "__slotless_";
 const START = "--[[__slotless:1]]";
 const END = "--[[__slotless:end]]";
 const NO_TAIL_CALL = "--[[__slotless]]nil or ";
+const WRAPPED_SCRIPT = /local __slotless,.*? return __slotless\(function\(\.\.\.\) (.*)\nend,[^\n]*$/s;
 const SIDE_DOOR = /\b(?:_G|load|loadstring|getfenv|getmetatable)\b/;
 
 const TOKEN_START = /(--)?\[(=*)\[|--|["']|\breturn\s+(?=(?:redis|server)\.call\s*\()/g;
@@ -120,6 +121,11 @@ export class ScriptWrapper {
     const body = `${this.#runtimes[Number(sideDoors)]} ${more} return ${entry},${values}`;
     return `local __slotless,${names}=(function() ${body} end)() `;
   }
+}
+
+/** The text that the user sent. */
+export function unwrapScript(text: string): string {
+  return text.replace(WRAPPED_SCRIPT, (_, code: string) => code.replaceAll(NO_TAIL_CALL, ""));
 }
 
 export function isWrappedLibrary(text: string): boolean {

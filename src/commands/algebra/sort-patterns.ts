@@ -4,6 +4,7 @@ import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { array, ErrorReply, nil, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { parseDouble, untilZero } from "../c-strings.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
 import { isWrongType } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
@@ -24,7 +25,6 @@ export interface SortOptions {
 /** Bounds what one SORT has in flight on links that other clients share. */
 const LOOKUPS_AT_ONCE = 1000;
 const PLAIN_NUMBER = /^-?\d{1,30}(\.\d{1,30})?$/;
-const HEXADECIMAL = /^([+-]?)0x(?=\.?[\da-f])([\da-f]*)(?:\.([\da-f]*))?(?:p([+-]?\d+))?$/i;
 
 const LIST_OF_ARGUMENTS =
   "for i = 1, #ARGV, 1000 do redis.call('RPUSH', KEYS[1], unpack(ARGV, i, math.min(i + 999, #ARGV))) end";
@@ -63,22 +63,8 @@ redis.call('UNLINK', KEYS[1])
 return count`,
 );
 
-/** The server searches patterns and reads numbers as C strings. */
-function untilZero(text: string): string {
-  return text.split("\0", 1)[0];
-}
-
 export function hasStar(pattern: string): boolean {
   return untilZero(pattern).includes("*");
-}
-
-/** The value of a weight that the server accepts, as C's strtod reads it. */
-function scoreOf(weight: string): number {
-  const text = untilZero(weight).trimStart();
-  const hexadecimal = HEXADECIMAL.exec(text);
-  if (hexadecimal === null) return Number(text.replace(/inf.*/i, "Infinity"));
-  const [, sign, units, fraction = "", power = "0"] = hexadecimal;
-  return Number.parseInt(sign + units + fraction, 16) * 2 ** (Number(power) - 4 * fraction.length);
 }
 
 /** Latin1 strings compare as their bytes do. */
@@ -160,7 +146,7 @@ class PatternSort {
     const texts = weights.map((weight) => weight ?? "0");
     const unusual = texts.filter((text) => !PLAIN_NUMBER.test(text));
     if (unusual.length > 0) await this.#sortAtServer(CHECK_NUMBERS, unusual);
-    return texts.map(scoreOf);
+    return texts.map(parseDouble);
   }
 
   /** Each weight's place in alphabetical order. A missing one comes first. */

@@ -1,12 +1,13 @@
 // From a command as a node ran it to the command as a client knows it.
 
-import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary } from "../../keyspace/script-wrapper.ts";
-import { isReserved, MARKER, PUBLISHED, withoutPrefixes } from "../../keyspace/stored-names.ts";
+import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary, unwrapScript } from "../../keyspace/script-wrapper.ts";
+import { isReserved, PUBLISHED, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { Command } from "../command.ts";
 import { keyPositions } from "../key-positions.ts";
+import { isHousekeeping, withoutOwnTraffic } from "../own-traffic.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { isTap } from "../pubsub/taps.ts";
-import { STEP } from "../scan/node-scan.ts";
+import { SCRIPT_COMMAND } from "../scripts/running.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
 
 export interface Seen {
@@ -14,26 +15,19 @@ export interface Seen {
   args: string[];
 }
 
-/** The proxy and the nodes send these on their own account. They are also the only ones that can hold a password. */
-const HOUSEKEEPING =
-  /^(acl|asking|auth|client|cluster|command|config|hello|info|migrate|ping|readonly|replconf|restore-asking|role|select)$/i;
-const SCRIPT = /^(eval|evalsha|fcall)(_ro)?$/i;
 /** The last argument of a client's script, with its database. */
 const MAPPING = /^\S+ (\d+) \d \d+$/;
-const WRAPPER = /local __slotless,.*? return __slotless\(function\(\.\.\.\) (.*)\nend,[^\n]*$/s;
 const TEMPORARY = "(temporary)";
 
 export function isOwnScript({ mapping }: ProxyContext, args: string[]): boolean {
-  return !mapping.transparent && SCRIPT.test(args[0]) && !(args.length > 4 && MAPPING.test(args[args.length - 1]));
-}
-
-function userText(wrapped: string): string {
-  return wrapped.replace(WRAPPER, (_, code: string) => code.replaceAll("--[[__slotless]]nil or ", ""));
+  return (
+    !mapping.transparent && SCRIPT_COMMAND.test(args[0]) && !(args.length > 4 && MAPPING.test(args[args.length - 1]))
+  );
 }
 
 function restoreScript(proxy: ProxyContext, { args }: Seen): Seen {
   const database = Number(MAPPING.exec(args[args.length - 1])?.[1]);
-  const script = scriptsOf(proxy).findSent(args[1])?.sha ?? userText(args[1]);
+  const script = scriptsOf(proxy).findSent(args[1])?.sha ?? unwrapScript(args[1]);
   // Scripts and functions carry the mapping in the same way.
   const name = /^fcall/i.test(args[0]) ? args[1] : FUNCTION_PREFIX + script;
   return { database, args: unwrapCall(args.with(1, name)) };
@@ -41,23 +35,22 @@ function restoreScript(proxy: ProxyContext, { args }: Seen): Seen {
 
 function restoreKeyless({ name }: Command, { database, args }: Seen): Seen | null {
   const last = args[args.length - 1];
-  if (name === "script|load") return { database, args: args.with(-1, userText(last)) };
+  if (name === "script|load") return { database, args: args.with(-1, unwrapScript(last)) };
   if (name === "function|load") return { database, args: args.with(-1, unwrapLibrary(last)) };
   if (name === "publish") return { database, args: args.with(-1, last.replace(new RegExp(`^${PUBLISHED}`), "")) };
-  if (name === "dbsize" || (name === "scan" && args[5] === String(STEP))) return null;
   if (name.endsWith("subscribe") && isTap(last)) return null;
-  const shown = args.map(withoutPrefixes);
-  return shown.some((argument) => argument.includes(MARKER)) ? null : { database, args: shown };
+  const shown = withoutOwnTraffic(args);
+  return shown && { database, args: shown };
 }
 
 /** Null for the proxy's own traffic. Of its own scripts, only their writes to clients' keys are shown. */
 export function restore(proxy: ProxyContext, seen: Seen, inOwnScript: boolean): Seen | null {
   const { mapping, catalog } = proxy;
-  if (HOUSEKEEPING.test(seen.args[0])) return null;
+  if (isHousekeeping(seen.args)) return null;
   const command = catalog.resolve(seen.args);
   if (!(command instanceof Command)) return seen;
   if (inOwnScript && !command.has("write")) return null;
-  if (SCRIPT.test(command.name)) return mapping.transparent ? seen : restoreScript(proxy, seen);
+  if (SCRIPT_COMMAND.test(command.name)) return mapping.transparent ? seen : restoreScript(proxy, seen);
   const positions = keyPositions(command.spec, seen.args);
   if (positions.length === 0) return mapping.transparent ? seen : restoreKeyless(command, seen);
 

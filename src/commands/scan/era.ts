@@ -1,5 +1,6 @@
 // An era is a stretch of time in which no key changes its server, and no server its hash seed.
 import type { Backend } from "../../backend/backend.ts";
+import { infoField, runIdIn } from "../../backend/info-field.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
 import { askShard, shardsWithData } from "../every-shard.ts";
@@ -26,18 +27,14 @@ export interface Era {
   identity: string;
 }
 
-export function runIdIn(info: string): string {
-  return /^run_id:(\w+)/m.exec(info)?.[1] ?? "";
-}
-
 async function hear(backend: Backend, shard: Shard): Promise<Witness> {
   if (!backend.context.cluster) {
-    const { text } = await askShard(backend, shard, ["INFO", "server", "replication"]);
+    const info = await askShard(backend, shard, ["INFO", "server", "replication"]);
     // Set by a promotion alone, whereas master_replid also changes when the first replica connects.
-    const epoch = /^master_replid2:(\w+)/m.exec(text)?.[1] ?? "";
+    const epoch = infoField(info, "master_replid2");
     return {
       shard,
-      process: runIdIn(text),
+      process: runIdIn(info),
       epoch,
       slots: [[0, SLOT_COUNT - 1]],
       importing: [],
@@ -55,7 +52,7 @@ async function hear(backend: Backend, shard: Shard): Promise<Witness> {
   );
   return {
     shard,
-    process: runIdIn(info.text),
+    process: runIdIn(info),
     epoch: fields[6],
     slots: ranges.map((range) => range.split("-").map(Number)).map(([first, last = first]) => [first, last]),
     importing: moves.filter((move) => move.includes("-<-")).map((move) => Number.parseInt(move.slice(1), 10)),

@@ -1,5 +1,6 @@
 // HSCAN, SSCAN and ZSCAN. A node's cursor means something only to the process that gave it, so ours names that too.
 import { REPEATABLE } from "../../backend/call.ts";
+import { runIdIn } from "../../backend/info-field.ts";
 import type { Node } from "../../backend/node.ts";
 import { slotOf } from "../../backend/slot.ts";
 import { Count } from "../../metrics/counters.ts";
@@ -9,7 +10,6 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Plan, Policy } from "../policy.ts";
 import { ONE_NODE, parseCursor } from "./cursor.ts";
-import { runIdIn } from "./era.ts";
 
 const IDENTIFY = ["INFO", "server"];
 
@@ -28,7 +28,7 @@ function withOwnCursor(reply: Reply, cursor: bigint, runId: string, items = repl
 export function witnessedPlan(slot: number, args: Argument[], cursor: bigint, itemsOf?: (reply: Reply) => Reply): Plan {
   return {
     parts: [IDENTIFY, args].map((part) => ({ slot, args: part, flags: REPEATABLE })),
-    merge: ([info, reply]) => withOwnCursor(orThrow(reply), cursor, runIdIn(orThrow(info).text), itemsOf?.(reply)),
+    merge: ([info, reply]) => withOwnCursor(orThrow(reply), cursor, runIdIn(orThrow(info)), itemsOf?.(reply)),
   };
 }
 
@@ -82,11 +82,11 @@ async function scanKey(invocation: Invocation): Promise<Reply> {
   let cursor = parseCursor(invocation.proxy.facts, invocation.args[2]);
   const replica = replicaFor(invocation, cursor);
   let [info, reply] = await step(invocation, cursor, replica);
-  if (!continues(cursor, runIdIn(info.text))) {
+  if (!continues(cursor, runIdIn(info))) {
     cursor = 0n;
     [info, reply] = await step(invocation, cursor, replica);
   }
-  return withOwnCursor(reply, cursor, runIdIn(info.text));
+  return withOwnCursor(reply, cursor, runIdIn(info));
 }
 
 export const keyScan: Policy = {

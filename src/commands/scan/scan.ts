@@ -1,6 +1,7 @@
 // SCAN and ISCAN. A scan goes shard by shard while its era lasts. If that ends first, a scan of a cluster starts over
 // slot by slot, which no further change can undo, and a scan of one shard starts over on its new primary.
 import type { Backend } from "../../backend/backend.ts";
+import { runIdIn } from "../../backend/info-field.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
 import { array } from "../../resp/replies.ts";
@@ -10,7 +11,7 @@ import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
 import { perWorker } from "../proxy-context.ts";
 import { CursorFormat, ONE_NODE, parseCursor } from "./cursor.ts";
-import { type Era, readEra, runIdIn } from "./era.ts";
+import { type Era, readEra } from "./era.ts";
 import { type Harvest, parseScanOptions, startHarvest } from "./harvest.ts";
 import { witnessedPlan } from "./key-scan.ts";
 import { readPage, scanArguments } from "./node-scan.ts";
@@ -86,7 +87,7 @@ async function scanByShard({ proxy }: Invocation, harvest: Harvest, cursor: bigi
 }
 
 async function scanOneShard(backend: Backend, shard: Shard, harvest: Harvest, cursor: bigint): Promise<bigint> {
-  const identify = async (): Promise<string> => runIdIn((await askShard(backend, shard, ["INFO", "server"])).text);
+  const identify = async (): Promise<string> => runIdIn(await askShard(backend, shard, ["INFO", "server"]));
   const runId = await identify();
   const from = ONE_NODE.placeOf(cursor, runId, 1) === null ? 0n : ONE_NODE.nodeCursorOf(cursor);
   const next = await harvest.scan(shard, from, ONE_NODE);

@@ -15,10 +15,11 @@ import { isConfined, type Script, scriptsOf } from "./script-cache.ts";
 import { flagsOf, flightOf } from "./script-call.ts";
 import { routeSignalOf, SCRIPT_NEEDS, ScriptRun, UNROUTED } from "./script-run.ts";
 
+export const SCRIPT_COMMAND = /^(eval|evalsha|fcall)(_ro)?$/i;
 const MAX_ROUTING_ATTEMPTS = 8;
 
 export function runsScript({ command }: Invocation): boolean {
-  return /^(eval|evalsha|fcall)(_ro)?$/.test(command.name);
+  return SCRIPT_COMMAND.test(command.name);
 }
 
 function bySha({ command }: Invocation): boolean {

@@ -1,4 +1,6 @@
 // Saving, on every primary.
+
+import { infoField } from "../../backend/info-field.ts";
 import { error, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { askEveryShard } from "../every-shard.ts";
@@ -15,9 +17,9 @@ async function onEveryPrimary({ proxy, args }: Invocation): Promise<Reply> {
 async function save({ proxy: { backend } }: Invocation): Promise<Reply> {
   await askEveryShard(backend, ["BGSAVE"], {});
   for (;;) {
-    const states = (await askEveryShard(backend, ["INFO", "persistence"])).map((reply) => reply.text);
-    if (states.every((state) => state.includes("rdb_bgsave_in_progress:0"))) {
-      const saved = states.every((state) => state.includes("rdb_last_bgsave_status:ok"));
+    const states = await askEveryShard(backend, ["INFO", "persistence"]);
+    if (states.every((state) => infoField(state, "rdb_bgsave_in_progress") === "0")) {
+      const saved = states.every((state) => infoField(state, "rdb_last_bgsave_status") === "ok");
       return saved ? OK : error("ERR a shard could not save its data: see that node's log");
     }
     await Bun.sleep(POLL_MS);

@@ -2,21 +2,19 @@
 
 import { isGuardKey } from "../../keyspace/reserved-keys.ts";
 import { FUNCTION_PREFIX } from "../../keyspace/script-wrapper.ts";
-import { isReserved, MARKER, withoutPrefixes } from "../../keyspace/stored-names.ts";
+import { isReserved, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { array, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { readShard, shardsWithData, tellEveryNode } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
+import { isHousekeeping, withoutOwnTraffic } from "../own-traffic.ts";
 import { Access, alone, anyNode, type Policies } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { STEP } from "../scan/node-scan.ts";
+import { SCRIPT_COMMAND } from "../scripts/running.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
 
 const DEFAULT_COUNT = 10;
-/** The proxy and the nodes send these on their own account. They are also the only ones that can hold a password. */
-const HOUSEKEEPING =
-  /^(acl|asking|auth|client|cluster|command|commandlog|config|hello|info|migrate|ping|psync|readonly|replconf|restore-asking|role|select|slowlog|sync)$/i;
 
 function isOwnKey(stored: string): boolean {
   return isReserved(stored) && !isGuardKey(stored);
@@ -29,7 +27,7 @@ interface Entry {
 }
 
 /** A log cuts long arguments and long lists short, so a script's call cannot always be restored in full. */
-function unwrapScript(proxy: ProxyContext, [command, script, count, ...rest]: string[]): string[] | null {
+function restoreScriptCall(proxy: ProxyContext, [command, script, count, ...rest]: string[]): string[] | null {
   const guards = rest.filter(isGuardKey).length;
   const trailer = /^\S+ \d+ \d (\d+)$/.exec(rest.at(-1) ?? "");
   const cutShort = rest.at(-1)?.endsWith(" more arguments)") && !rest.some(isOwnKey);
@@ -42,13 +40,10 @@ function unwrapScript(proxy: ProxyContext, [command, script, count, ...rest]: st
 
 /** Null for the proxy's own traffic. */
 function clientArguments(proxy: ProxyContext, sent: string[]): string[] | null {
-  if (HOUSEKEEPING.test(sent[0])) return null;
+  if (isHousekeeping(sent)) return null;
   if (proxy.mapping.transparent) return sent.map(withoutPrefixes);
-  const counts = sent[0] === "DBSIZE" || (sent[0] === "SCAN" && sent[5] === String(STEP));
-  const args = /^(EVAL|FCALL)/i.test(sent[0]) ? unwrapScript(proxy, sent) : sent;
-  if (counts || args === null || args.some(isReserved)) return null;
-  const shown = args.map(withoutPrefixes);
-  return shown.some((argument) => argument.includes(MARKER)) ? null : shown;
+  const args = SCRIPT_COMMAND.test(sent[0]) ? restoreScriptCall(proxy, sent) : sent;
+  return args && withoutOwnTraffic(args);
 }
 
 /** Newest first. An id is unique over the shards, and grows within each. */

@@ -1,5 +1,7 @@
 // WAIT. A node's own counts only the writes of the connection that asks, and would block a link that others share.
 // So the proxy notes how far each primary has come, and asks its replicas until enough of them are as far.
+
+import { infoField, runIdIn } from "../../backend/info-field.ts";
 import type { Node } from "../../backend/node.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { error, integer } from "../../resp/replies.ts";
@@ -9,7 +11,6 @@ import { NOT_AN_INTEGER, UNBLOCKED } from "../errors.ts";
 import { askShard, READ, shardsWithData } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
-import { runIdIn } from "../scan/era.ts";
 import type { Session } from "../session.ts";
 
 const SLOWEST_POLL_MS = 50;
@@ -47,19 +48,15 @@ export function watchFailovers(proxy: ProxyContext): void {
   proxy.backend.onTopologyChange(note);
 }
 
-function field(info: Reply, name: string): string | undefined {
-  return new RegExp(`^${name}:(\\w+)`, "m").exec(info.text)?.[1];
-}
-
 interface Position {
-  history: string | undefined;
+  history: string;
   offset: number;
 }
 
 async function positionOf(proxy: ProxyContext, shard: Shard): Promise<Position> {
   const info = await askShard(proxy.backend, shard, ["INFO", "server", "replication"]);
-  failoversOf(proxy).note(shard, runIdIn(info.text));
-  return { history: field(info, "master_replid"), offset: Number(field(info, "master_repl_offset")) };
+  failoversOf(proxy).note(shard, runIdIn(info));
+  return { history: infoField(info, "master_replid"), offset: Number(infoField(info, "master_repl_offset")) };
 }
 
 /** The replicas of one shard that hold all that its primary had when WAIT began. */
@@ -90,12 +87,12 @@ class Progress {
     const { id } = replica.view;
     this.#asked.add(id);
     const info = await this.#proxy.backend.callNode(replica, ["INFO", "replication"], READ);
-    if (field(info, "master_link_status") === "up") {
-      const history = field(info, "master_replid");
+    if (infoField(info, "master_link_status") === "up") {
+      const history = infoField(info, "master_replid");
       // A primary begins a new history when its first replica connects.
       if (history !== this.#goal.history)
         this.#goal = await positionOf(this.#proxy, this.#shard).catch(() => this.#goal);
-      if (history === this.#goal.history && Number(field(info, "slave_repl_offset")) >= this.#goal.offset)
+      if (history === this.#goal.history && Number(infoField(info, "slave_repl_offset")) >= this.#goal.offset)
         this.#arrived.add(id);
     }
     this.#asked.delete(id);

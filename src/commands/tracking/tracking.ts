@@ -6,6 +6,7 @@ import { perform, sendPlan } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { Plan, Policy } from "../policy.ts";
+import { SCRIPT_COMMAND } from "../scripts/running.ts";
 import type { Feature, Session } from "../session.ts";
 import { Transaction } from "../transactions/transaction.ts";
 import { Broadcast } from "./broadcast.ts";
@@ -14,12 +15,11 @@ import type { Options } from "./options.ts";
 import { ReadKeys } from "./read-keys.ts";
 import type { Source } from "./source.ts";
 
-const SCRIPTS = /^(eval|evalsha|fcall)(_ro)?$/;
 const FLUSHES = new Set(["flushdb", "flushall"]);
 
 /** A script counts as reading the keys that it declares. */
 function reads({ command, keys }: Invocation): boolean {
-  return (command.has("readonly") || SCRIPTS.test(command.name)) && keys.length > 0;
+  return (command.has("readonly") || SCRIPT_COMMAND.test(command.name)) && keys.length > 0;
 }
 
 /** As in Redis, CLIENT CACHING holds for the next command that is not itself CLIENT, or for a whole transaction. */
@@ -101,7 +101,7 @@ export class Tracking implements Feature {
       await Promise.all(commands.map((each) => each.command.writes && this.#source?.catchUp(each)));
       return reply;
     };
-    const special = transaction !== undefined || flushes || SCRIPTS.test(command.name);
+    const special = transaction !== undefined || flushes || SCRIPT_COMMAND.test(command.name);
     if (special || (tracked.length === 0 && writes.length === 0)) return { class: policy.class, run };
     const plan = (): Plan | null => {
       const inner = policy.answer === undefined ? policy.plan?.(invocation) : null;

@@ -2,8 +2,7 @@
 import type { Reply } from "../../resp/reply.ts";
 import type { Command } from "../command.ts";
 import { replyFor } from "../execute.ts";
-import { oneSlotPlan } from "../forward.ts";
-import type { Invocation } from "../invocation.ts";
+import { asSent, oneSlotPlan } from "../forward.ts";
 import type { Plan } from "../policy.ts";
 import { planInBlock, runsScript } from "../scripts/running.ts";
 import type { Queued } from "./transaction.ts";
@@ -29,10 +28,6 @@ function settled(reply: () => Reply): Plan {
 function touchesData(command: Command): boolean {
   const { spec, name } = command;
   return spec.keys.length > 0 || command.has("write") || command.has("readonly") || /^(script|function)\|/.test(name);
-}
-
-function asSent({ args, command }: Invocation): Plan {
-  return { parts: [{ slot: 0, args, flags: command.callFlags }], merge: ([reply]) => reply };
 }
 
 function planOf({ invocation, policy }: Queued): Plan | null {
