@@ -10,6 +10,7 @@ import type { Invocation } from "./invocation.ts";
 import { isWord } from "./key-positions.ts";
 import { alone, anyNode, type Family, local } from "./policy.ts";
 import { isAtLeast, type ProxyContext } from "./proxy-context.ts";
+import { busyWatchOf } from "./scripts/busy.ts";
 
 const PONG = simple("PONG");
 const WRONG_PASSWORD = error("WRONGPASS invalid username-password pair or user is disabled.");
@@ -47,6 +48,13 @@ function verifyLone({ accounts }: ProxyContext, secret: string): Login | null {
   const asDefault = accounts.verify("default", secret);
   const asPair = colon < 0 ? null : accounts.verify(secret.slice(0, colon), secret.slice(colon + 1));
   return asDefault ?? asPair;
+}
+
+function ping({ args, command, proxy }: Invocation): Reply {
+  const busy = busyWatchOf(proxy).error;
+  if (busy !== null) return busy;
+  if (args.length > 2) return wrongArity(command);
+  return args.length > 1 ? bulk(args[1]) : PONG;
 }
 
 function auth({ args, proxy, session }: Invocation): Reply {
@@ -109,9 +117,7 @@ function reset({ session, proxy }: Invocation): Reply {
 
 export const connectionCommands: Family = {
   policies: {
-    ping: local(({ args, command }) =>
-      args.length > 2 ? wrongArity(command) : args.length > 1 ? bulk(args[1]) : PONG,
-    ),
+    ping: local(ping),
     echo: local(({ args }) => bulk(args[1])),
     auth: local(auth),
     hello: alone(hello),

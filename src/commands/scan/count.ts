@@ -6,11 +6,11 @@ import { Reply } from "../../resp/reply.ts";
 import { askShard, readShard, shardsWithData, sum } from "../every-shard.ts";
 import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
-import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
 import type { Plan } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { namesIn } from "./node-scan.ts";
 import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
+import { sizesWithoutReserved } from "./sizes.ts";
 import { walk } from "./walk.ts";
 
 /** Rounds of blind draws, by size, before RANDOMKEY takes its database for too small a part of the keys. */

@@ -9,7 +9,7 @@ import { causeOf, SYNTAX_ERROR } from "../errors.ts";
 import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
-import { cancellingMoves } from "../moves/reserved-keys.ts";
+import { cancellingMoves } from "../moves/cancellation.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
 import { countsAreSeparate } from "./count.ts";
 import { type Era, readEra } from "./era.ts";

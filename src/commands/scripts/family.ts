@@ -1,14 +1,12 @@
 import { log } from "../../metrics/log.ts";
-import { connectionCommands } from "../connection.ts";
 import type { Family } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { busyWatchOf } from "./busy.ts";
+import { functionManagement } from "./function-management.ts";
 import { librariesOf } from "./libraries.ts";
-import { managementPolicies } from "./management.ts";
 import { scriptPolicy } from "./running.ts";
 import { scriptsOf } from "./script-cache.ts";
-
-const { ping } = connectionCommands.policies;
+import { scriptManagement } from "./script-management.ts";
 
 /** A new shard gets the libraries before its first slot, and so before a call can miss them. */
 function followNewShards(proxy: ProxyContext): void {
@@ -34,8 +32,8 @@ export const scriptCommands: Family = {
     eval_ro: scriptPolicy(false),
     evalsha_ro: scriptPolicy(false),
     fcall_ro: scriptPolicy(false),
-    ...managementPolicies,
-    ping: { ...ping, answer: (invocation) => busyWatchOf(invocation.proxy).error ?? ping.answer?.(invocation) ?? null },
+    ...scriptManagement,
+    ...functionManagement,
   },
   start(proxy) {
     scriptsOf(proxy).serveTopics();

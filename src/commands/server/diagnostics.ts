@@ -4,8 +4,8 @@ import { array, bulk, encoded, integer, type Member, map, OK, orThrow, verbatim 
 import type { Protocol, Reply } from "../../resp/reply.ts";
 import { askEveryShard, pairsOf, shardsWithData, sum, tellEveryNode } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
-import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
 import { Access, alone, type Policies } from "../policy.ts";
+import { sizesWithoutReserved } from "../scan/sizes.ts";
 
 /** Prose cannot be merged, so each shard's follows its heading. A shard may have no samples for a graph. */
 async function reports({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply> {

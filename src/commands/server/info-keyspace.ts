@@ -1,9 +1,9 @@
 // INFO's keyspace lines, where the backend's own count reserved keys, or several databases as one.
 
 import { sum } from "../every-shard.ts";
-import { sizesWithoutReserved } from "../moves/reserved-keys.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { countsAreSeparate, countsWereSeparate } from "../scan/count.ts";
+import { sizesWithoutReserved } from "../scan/sizes.ts";
 import { censusOf, countDatabases } from "./census.ts";
 import { parseParts, renderParts, type Sections } from "./info-merge.ts";
 

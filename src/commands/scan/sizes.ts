@@ -1,14 +1,12 @@
-// What whole-database commands must know of the keys that moves keep.
-import { REPEATABLE } from "../../backend/call.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { JOURNAL_SLOTS, journalKey, SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { readJournals } from "../moves/journal.ts";
 import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { enter, type Move, readJournals } from "./journal.ts";
 
 /** Up to this many keys, matching them all costs less than a millisecond, and also finds moves that have just begun. */
 const SMALL_SHARD = 5000;
@@ -26,8 +24,6 @@ for i = 2, #ARGV do
 end
 return {size, moving}`,
 );
-
-const CANCEL = new OwnScript("allow-oom", "return redis.call('SET', KEYS[1], 'delivered', 'NX')");
 
 /**
  * Each shard's DBSIZE in one of the backend's databases, without the proxy's own keys. It costs one call
@@ -55,39 +51,4 @@ export async function sizesWithoutReserved(
     counts = await count(`${MARKER}x*`, fixed.concat(ofMoves));
   }
   return counts.map(([size]) => size);
-}
-
-/** The receipt stops a delivery that is already on its way. */
-async function forestall(proxy: ProxyContext, { destination, receipt }: Move): Promise<void> {
-  const options = { database: destination.backendDatabase, flags: REPEATABLE };
-  orThrow(await CANCEL.run(proxy, destination.slot, [receipt], [], options));
-}
-
-/** Gives no move if its value is not in escrow: what that one takes may have been written after the flush. */
-async function cancel(proxy: ProxyContext, move: Move): Promise<Move[]> {
-  const { source, escrow } = move;
-  const options = { database: source.backendDatabase, flags: REPEATABLE };
-  if (orThrow(await proxy.backend.call(source.slot, ["EXISTS", escrow], options)).integer === 0) return [];
-  await forestall(proxy, move);
-  orThrow(await proxy.backend.call(source.slot, ["UNLINK", escrow], options));
-  return [move];
-}
-
-/** Runs a flush so that no value which is in escrow now appears after it. Rejects with an ErrorReply. */
-export async function cancellingMoves(
-  proxy: ProxyContext,
-  into: number | "all",
-  flush: () => Promise<unknown>,
-): Promise<void> {
-  const moves = proxy.mapping.layout.cluster ? await readJournals(proxy) : [];
-  const affected = moves.filter(({ order }) => into === "all" || order.destination.database === into);
-  const cancelled = (await Promise.all(affected.map((move) => cancel(proxy, move)))).flat();
-  await flush();
-  // The flush may have taken the receipts, and the entries through which recovery clears them away.
-  await Promise.all(
-    cancelled.map(async (move) => {
-      orThrow(await enter(proxy, move));
-      await forestall(proxy, move);
-    }),
-  );
 }
