@@ -9,7 +9,7 @@ import type { Node } from "./node.ts";
 /** Long enough for a demoted node that is alive to give its own last answers. */
 const DEMOTION_GRACE_MS = 500;
 
-export interface PrivateLinkOptions {
+interface PrivateLinkOptions {
   protocol: Protocol;
   /** The backend's own database. */
   database?: number;

@@ -4,16 +4,16 @@ import { z } from "zod";
 import { effectivePins, type Layout } from "./mapping.ts";
 import { RECORD_KEY } from "./stored-names.ts";
 
-export const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 1;
 
 /** The keys that start with one of `pins`, in any database, and all keys of `databases`. */
-export interface KeyRange {
+interface KeyRange {
   pins: string[];
   databases: number[];
 }
 
 /** Keys that may be stored under another layout than the record's, so that no proxy serves them. */
-export interface Hold extends KeyRange {
+interface Hold extends KeyRange {
   /** A start's hold goes once no such key turns out to exist. Only a finished migration lifts the other kind. */
   until: "started" | "migrated";
 }

@@ -19,7 +19,7 @@ export interface Interest {
   solitary?: true;
 }
 
-export interface Waiter {
+interface Waiter {
   /** Its place among the waiters of all workers. */
   readonly ticket: number;
   wake(): void;

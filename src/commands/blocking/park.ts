@@ -9,7 +9,7 @@ import { awaitTransactions } from "./unfinished.ts";
 import type { Wait } from "./wait.ts";
 
 /** Gives the command's reply, or null if the key has nothing for it. */
-export type Take = (key: Key) => Promise<Reply | null>;
+type Take = (key: Key) => Promise<Reply | null>;
 
 /** The transaction that stirred a line may also write keys that the waiter prefers, of which it has not heard yet. */
 async function catchUp(stirred: Line, preferred: Line[]): Promise<void> {

@@ -1,7 +1,7 @@
 // The backend judges every timeout, so its errors are Redis's own. These only read and write one that it accepts.
 import { parseDouble } from "../c-strings.ts";
 
-export type Unit = "seconds" | "milliseconds";
+type Unit = "seconds" | "milliseconds";
 
 /** Where a blocking command has its timeout. */
 export interface TimeoutArgument {

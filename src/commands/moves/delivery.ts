@@ -16,7 +16,7 @@ import { type Move, strikeOut } from "./journal.ts";
 export const STEP_VALID_MS = 20_000;
 
 /** Times are the destination's. */
-export interface Permit {
+interface Permit {
   readAt: number;
   /** Until then a whole key may replace whatever its destination holds. */
   replacesUntil: number;

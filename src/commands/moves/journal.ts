@@ -26,7 +26,7 @@ export interface Order {
 }
 
 /** One side of a move, as the backend knows it. */
-export interface End {
+interface End {
   slot: number;
   backendDatabase: number;
   stored: string;

@@ -6,7 +6,7 @@ import { SLOT_COUNT } from "../../backend/slot.ts";
 import { askShard, shardsWithData } from "../every-shard.ts";
 
 /** What a primary says of itself. Its word is needed: the proxy's own view may be a moment old. */
-export interface Witness {
+interface Witness {
   shard: Shard;
   /** Differs after a restart or a failover, even one that was undone. */
   process: string;

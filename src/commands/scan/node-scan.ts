@@ -9,7 +9,7 @@ import type { Selection } from "./selection.ts";
 /** The most keys that one step adds on the proxy's own account: a millisecond or so of a node's time, and of ours. */
 export const STEP = 1000;
 
-export interface Page {
+interface Page {
   cursor: bigint;
   names: string[];
 }

@@ -34,7 +34,7 @@ for slot = tonumber(ARGV[1]), ARGV[2] - 1 do
 end
 return lists`;
 
-export interface Slots {
+interface Slots {
   /** The first slot that was not read. If that is the first one asked for, it is crowded. */
   end: number;
   examined: number;
@@ -68,7 +68,7 @@ export async function readSlots(backend: Backend, selection: Selection, first: n
   return { end, examined: stored.length, names: namesIn(selection, live) };
 }
 
-export interface CrowdedSlot {
+interface CrowdedSlot {
   /** The owner before the shard that takes the slot in: a key that leaves the one is then found on the other. */
   shards: Shard[];
   identity: string;

@@ -17,7 +17,7 @@ export interface RunningScript {
   readonly node: Node | null;
 }
 
-export class BusyWatch {
+class BusyWatch {
   readonly #proxy: ProxyContext;
   /** Oldest first, each with the tick in which it was sent. */
   readonly #running = new Map<RunningScript, number>();

@@ -21,7 +21,7 @@ function field(flat: Value[], name: string): string {
   return flat[flat.findIndex((item, at) => at % 2 === 0 && item === name) + 1] as string;
 }
 
-export class Libraries {
+class Libraries {
   readonly #proxy: ProxyContext;
   /** Each shard had every library at the last look, and neither the topology nor the libraries have changed since. */
   settled = false;

@@ -60,7 +60,7 @@ export class Script {
   }
 }
 
-export class ScriptCache {
+class ScriptCache {
   readonly #proxy: ProxyContext;
   /** The least recently used comes first. */
   readonly #bySha = new Map<string, Script>();

@@ -94,7 +94,7 @@ interface Miss {
  * later one of its slot has run: then it keeps the node's error. The client's other commands for that slot are waiting,
  * as they do behind any multi-key call.
  */
-export class Flight {
+class Flight {
   #owed = 0;
   #misses: Miss[] = [];
 

@@ -6,8 +6,8 @@ import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Selection } from "../scan/selection.ts";
 import { walk } from "../scan/walk.ts";
 
-export type DatabaseCount = { keys: number; expires: number; avg_ttl: number };
-export type Counts = Map<number, DatabaseCount>;
+type DatabaseCount = { keys: number; expires: number; avg_ttl: number };
+type Counts = Map<number, DatabaseCount>;
 
 /** Asking for a TTL counts as a keyspace hit, so beyond this many keys a database's TTLs are estimated. */
 const SAMPLE = 200;

@@ -2,7 +2,7 @@ import { parseInteger } from "../../resp/request-reader.ts";
 import { fail, NOT_AN_INTEGER, SYNTAX_ERROR } from "../errors.ts";
 import { isWord } from "../key-positions.ts";
 
-export type Mode = "default" | "optin" | "optout" | "bcast";
+type Mode = "default" | "optin" | "optout" | "bcast";
 
 export interface Options {
   mode: Mode;
