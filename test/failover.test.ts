@@ -264,4 +264,8 @@ test("an MSET that one slot turns away does not pass for one that wrote nothing"
     /may or may not have run$/,
   );
   expect(await proxy.call("GET", "a")).toBe("new");
+  // A script is sent to and fro in such a slot, and either node may have the last word.
+  using client = await proxy.connect();
+  const scripts = await client.pipeline(Array(50).fill(["EVAL", "return 1", 1, "{b}3"]));
+  for (const { message } of scripts) expect(message).toMatch(/^TRYAGAIN|is still moving between shards/);
 });

@@ -1,7 +1,7 @@
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
 import { Block, type BlockResult, type Call, type CallOptions, CommandCall, NO_SLOT, REPLICA_LANE } from "./call.ts";
-import { isNotRun, notRun } from "./failures.ts";
+import { isNotRun, notRun, unsettled } from "./failures.ts";
 import { type LinkContext, Node } from "./node.ts";
 import type { PrivateLink } from "./private-link.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
@@ -104,7 +104,7 @@ export class Backend {
       const now = performance.now();
       deadline = Math.min(deadline, now + settings.backend_timeout);
       if (now >= deadline || (downSince !== 0 && now >= downSince + settings.backend_timeout)) {
-        return redirect === null ? reply : notRun(`no shard serves slot ${redirect.slot}`);
+        return redirect === null ? reply : unsettled(redirect.slot);
       }
       if (named !== undefined && tries <= 2) continue;
       this.refreshSoon();

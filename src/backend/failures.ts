@@ -9,6 +9,11 @@ export function notRun(cause: string): Reply {
   return error(`ERR ${cause}; ${NOT_RUN}`);
 }
 
+/** For a call that was still being redirected at its deadline. */
+export function unsettled(slot: number): Reply {
+  return notRun(`slot ${slot} is still moving between shards`);
+}
+
 export function outcomeUnknown(cause: string): Reply {
   return error(`ERR ${cause}; ${UNKNOWN}`);
 }

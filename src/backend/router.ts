@@ -14,7 +14,7 @@ import {
   REPLICA_LANE,
   SCRIPT,
 } from "./call.ts";
-import { notRun, outcomeUnknown } from "./failures.ts";
+import { notRun, outcomeUnknown, unsettled } from "./failures.ts";
 import type { LinkContext, Node } from "./node.ts";
 import { provesKey } from "./proves-key.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
@@ -299,7 +299,10 @@ export class Router implements CallHandler {
       ) {
         failed.push([call, (node as Node).downError(call.lane)]);
       } else if (now >= detour.deadline) {
-        failed.push([call, detour.refusal ?? notRun(`no shard serves slot ${slot}`)]);
+        failed.push([
+          call,
+          detour.refusal ?? (owner === null ? notRun(`no shard serves slot ${slot}`) : unsettled(slot)),
+        ]);
       } else {
         kept.push(call);
         waiting.add(call.origin);
