@@ -36,7 +36,7 @@ benchRequests(
 benchRequests("parse a SET of 1 MiB in chunks of 64 KiB", [["SET", "key", "x".repeat(2 ** 20)]], 65536);
 
 const replies = Buffer.from(`$64\r\n${VALUE}\r\n`.repeat(16));
-const replyReader = new ReplyReader({ spareReply: () => null, onReply: keep });
+const replyReader = new ReplyReader({ borrowsNext: () => true, onReply: keep });
 bench("frame 16 replies", () => keep(replyReader.feed(replies)));
 
 summary(() => {

@@ -60,7 +60,7 @@ function readRequests(input, sizes, chunksPerRead = 1) {
 
 function readReplies(input, sizes) {
   const all = [];
-  const reader = new ReplyReader({ spareReply: () => null, onReply: (reply) => all.push(reply) });
+  const reader = new ReplyReader({ borrowsNext: () => false, onReply: (reply) => all.push(reply) });
   const valid = [...chunks(input, sizes)].every((chunk) => reader.feed(chunk));
   return { valid, all, raw: all.map((reply) => reply.raw.toString("latin1")) };
 }

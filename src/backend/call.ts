@@ -19,6 +19,8 @@ export const BLOCK = 32;
 export const ON_REPLICA = 64;
 /** It is a `Batch`. */
 export const BATCH = 128;
+/** It is done with a reply, other than an error, when it returns, so it can be lent `Reply.borrowed`. */
+export const BORROWS = 256;
 
 /** The slot of a call that is addressed to a node, and follows no redirect. */
 export const NO_SLOT = -1;
@@ -59,8 +61,6 @@ export abstract class Call {
   declare sequence: number;
   declare nextOnLink: Call | null;
   declare detour: Detour | null;
-  /** A call that is used again and again brings an object for its reply to be put in. */
-  declare spare: Reply | null;
 
   constructor(origin: object | null, slot: number, lane: number, flags: number) {
     this.origin = origin;
@@ -70,7 +70,6 @@ export abstract class Call {
     this.sequence = 0;
     this.nextOnLink = null;
     this.detour = null;
-    this.spare = null;
   }
 
   /** May be called again, after a redirect. */

@@ -4,7 +4,7 @@ import { type Argument, encodeCommand } from "../resp/frame.ts";
 import { Outbox } from "../resp/outbox.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ReplyReader } from "../resp/reply-reader.ts";
-import { type Absorbing, BATCH, type Batch, BLOCK, type Call } from "./call.ts";
+import { type Absorbing, BATCH, type Batch, BLOCK, BORROWS, type Call } from "./call.ts";
 
 const PUSH = 0x3e;
 const KEEPALIVE_MS = 15_000;
@@ -111,8 +111,8 @@ export class Link {
     this.#outbox.append(bytes, 0, bytes.length);
   }
 
-  spareReply(): Reply | null {
-    return this.#first === null ? null : this.#first.spare;
+  borrowsNext(): boolean {
+    return this.#first !== null && (this.#first.flags & BORROWS) !== 0;
   }
 
   /** A server answers in the order asked, so each reply belongs to the oldest call. */

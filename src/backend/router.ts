@@ -15,16 +15,15 @@ import {
   SCRIPT,
 } from "./call.ts";
 import { notRun, outcomeUnknown, unsettled } from "./failures.ts";
+import { Fence, RETRY_MS } from "./fence.ts";
 import type { LinkContext, Node } from "./node.ts";
 import { provesKey } from "./proves-key.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
 import type { CallHandler, SharedLink } from "./shared-link.ts";
-import { SLOT_COUNT } from "./slot.ts";
 import { SlotOwners } from "./slot-owners.ts";
 
 const ASKING = encodeCommand(["ASKING"]);
 const MINUS = 0x2d;
-export const RETRY_MS = 10;
 
 export interface Directory {
   /** The primary that a redirect names, if the cluster lists it. */
@@ -34,21 +33,10 @@ export interface Directory {
   callsInFlight(): Iterable<Call>;
 }
 
-/**
- * Gets each call to the owner of its slot, once, and in its origin's order.
- *
- * The slot fence: once a call of a slot bounces, or the slot changes owner, all its calls are held until none is in
- * flight, and then leave in their original order. Otherwise a later write would overtake a redirected one.
- */
+/** Gets each call to the owner of its slot, once, and in its origin's order. */
 export class Router implements CallHandler {
   readonly owners = new SlotOwners();
-  /** By slot, and only true while `#holding`. */
-  readonly #inFlight = new Int32Array(SLOT_COUNT);
-  readonly #held = new Map<number, Call[]>();
-  /** By slot and origin: the held calls that a node has refused or disowned since the slot's last release. */
-  readonly #turnedAway = new Map<number, Map<object | null, Call[]>>();
-  /** From the first fence until a retry finds none left. Testing it is the only cost while nothing goes wrong. */
-  #holding = false;
+  readonly #fence: Fence;
   #sequence = 0;
   readonly #context: LinkContext;
   readonly #directory: Directory;
@@ -56,21 +44,26 @@ export class Router implements CallHandler {
   constructor(context: LinkContext, directory: Directory) {
     this.#context = context;
     this.#directory = directory;
+    this.#fence = new Fence(
+      () => directory.callsInFlight(),
+      () => this.releaseAll(),
+    );
   }
 
   send(call: Call): void {
     const slot = call.slot;
+    const fence = this.#fence;
     const node = this.owners.get(slot);
     call.sequence = this.#sequence = (this.#sequence + 1) | 0;
-    if (node !== null && node.unavailableSince === 0 && !(this.#holding && this.#held.has(slot))) {
+    if (node !== null && node.unavailableSince === 0 && !(fence.active && fence.holds(slot))) {
       const link = node.link(call.lane);
       if (link.downSince === 0) {
-        if (this.#holding) this.#inFlight[slot]++;
+        if (fence.active) fence.count(call, 1);
         return link.send(call);
       }
     }
     // Behind calls that already wait, it leaves with the next retry. Trying them all for each newcomer is quadratic.
-    const first = !this.#held.has(slot);
+    const first = !fence.holds(slot);
     this.#hold(call);
     if (first) this.#release(slot);
   }
@@ -78,7 +71,7 @@ export class Router implements CallHandler {
   /** Where a batch for the slot may go now, or null when its reads must take the usual way. */
   linkForBatch(slot: number, lane: number): SharedLink | null {
     const node = this.owners.get(slot);
-    if (node === null || node.unavailableSince !== 0 || this.#holding) return null;
+    if (node === null || node.unavailableSince !== 0 || this.#fence.active) return null;
     const link = node.link(lane);
     return link.downSince === 0 ? link : null;
   }
@@ -100,8 +93,7 @@ export class Router implements CallHandler {
   assign(slot: number, owner: Node | null): void {
     if (this.owners.get(slot) === owner) return;
     this.owners.set(slot, owner);
-    this.#beginHolding();
-    if (this.#inFlight[slot] > 0) this.#fence(slot);
+    this.#fence.onOwnerChange(slot);
   }
 
   onAnswer(call: Call, reply: Reply, node: Node): void {
@@ -112,15 +104,25 @@ export class Router implements CallHandler {
       const doubtful = failed ? !reply.text.startsWith("WRONGTYPE") : this.#context.cluster && !provesKey(reply);
       return doubtful ? this.#fallBack(call) : call.onReply(reply);
     }
-    if (this.#holding) this.#inFlight[slot]--;
-    if (this.#holding && this.#ranOnDemoted(call)) {
+    if (failed || this.#fence.active) return this.#onAnswerWithCare(call, reply, node);
+    if (node.refusingSince !== 0) node.refusingSince = 0;
+    call.onReply(reply);
+  }
+
+  #onAnswerWithCare(call: Call, reply: Reply, node: Node): void {
+    const { slot } = call;
+    const fence = this.#fence;
+    if (fence.active) fence.count(call, -1);
+    if (fence.ranOnDemoted(call)) {
       this.#hold(call);
-    } else if (!(failed && this.#bounce(call, reply, node))) {
-      if (node.refusingSince !== 0) node.refusingSince = 0;
-      if (this.#holding) this.#failOvertaken(call);
+    } else if (!(reply.isError && this.#bounce(call, reply, node))) {
+      node.refusingSince = 0;
+      const overtaken = fence.takeOvertaken(call, reply);
+      // First, since its reply may be borrowed, and answering the others can reuse that.
       call.onReply(reply);
+      for (const late of overtaken) late.onReply(late.detour?.refusal ?? unsettled(slot));
     }
-    if (this.#holding) this.#release(slot);
+    this.#release(slot);
   }
 
   onLinkLost({ node, failure }: SharedLink, written: Call[], unwritten: Call[]): void {
@@ -129,7 +131,7 @@ export class Router implements CallHandler {
     const fallbacks: Call[] = [];
     const writers = new Set<object | null>();
     const calls = written.concat(unwritten);
-    if (this.#holding) this.#countInFlight(calls, -1);
+    if (this.#fence.active) for (const call of calls) this.#fence.count(call, -1);
     for (let i = calls.length - 1; i >= 0; i--) {
       const call = calls[i];
       if ((call.flags & ON_REPLICA) !== 0) {
@@ -166,7 +168,7 @@ export class Router implements CallHandler {
   }
 
   releaseAll(): void {
-    for (const slot of [...this.#held.keys()]) this.#release(slot);
+    for (const slot of this.#fence.slots) this.#release(slot);
   }
 
   /** Learns from a redirect, and returns the node that it names. */
@@ -209,113 +211,48 @@ export class Router implements CallHandler {
     detour.refusal = redirect === null ? verdict : null;
     detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners.get(call.slot) } : null;
     detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
-    if (detour.wrongNode || detour.refusal !== null) {
-      const byOrigin = this.#turnedAway.getOrInsertComputed(call.slot, () => new Map());
-      byOrigin.getOrInsertComputed(call.origin, () => []).push(call);
-    }
+    if (detour.wrongNode || detour.refusal !== null) this.#fence.noteTurnedAway(call);
     return true;
   }
 
-  /** A demoted primary turns a write away, but answers the read behind it, which must then be made again. */
-  #ranOnDemoted(read: Call): boolean {
-    if ((read.flags & REPEATABLE) === 0 || read.origin === null) return false;
-    const turnedAway = this.#turnedAway.get(read.slot)?.get(read.origin);
-    return turnedAway?.some((call) => call.detour?.wrongNode === true && byOrder(call, read) < 0) ?? false;
-  }
-
-  /** A node can refuse one call and accept the next, as when it ends loading. The first must then not run late. */
-  #failOvertaken(answered: Call): void {
-    const { slot, origin, flags } = answered;
-    const byOrigin = origin === null ? undefined : this.#turnedAway.get(slot);
-    const isOvertaken = (call: Call): boolean =>
-      call.detour?.refusal != null && byOrder(call, answered) < 0 && (call.flags & flags & REPEATABLE) === 0;
-    const turnedAway = byOrigin?.get(origin);
-    if (!turnedAway?.some(isOvertaken)) return;
-    const overtaken = new Set(turnedAway.filter(isOvertaken));
-    const remains = (call: Call): boolean => !overtaken.has(call);
-    byOrigin?.set(origin, turnedAway.filter(remains));
-    this.#held.set(slot, this.#fence(slot).filter(remains));
-    for (const call of overtaken) call.onReply(call.detour?.refusal as Reply);
-  }
-
-  #beginHolding(): void {
-    if (this.#holding) return;
-    this.#holding = true;
-    this.#inFlight.fill(0);
-    this.#countInFlight(this.#directory.callsInFlight(), 1);
-    const timer = setInterval(() => {
-      this.releaseAll();
-      if (this.#held.size > 0) return;
-      this.#holding = false;
-      clearInterval(timer);
-    }, RETRY_MS);
-  }
-
-  #countInFlight(calls: Iterable<Call>, change: number): void {
-    for (const { slot, flags } of calls)
-      if (slot !== NO_SLOT && (flags & ON_REPLICA) === 0) this.#inFlight[slot] += change;
-  }
-
-  #fence(slot: number): Call[] {
-    this.#beginHolding();
-    return this.#held.getOrInsertComputed(slot, () => []);
-  }
-
   #hold(call: Call): Detour {
-    this.#fence(call.slot).push(call);
-    const deadline = performance.now() + this.#context.settings.backend_timeout;
-    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null, wrongNode: false, linksLost: 0 };
-    return call.detour;
+    return this.#fence.hold(call, this.#context.settings.backend_timeout);
   }
 
   #release(slot: number): void {
-    const held = this.#held.get(slot);
-    if (held === undefined || this.#inFlight[slot] > 0) return;
-    // Whatever is kept below keeps its origin's later calls back too, so nothing can overtake it.
-    this.#turnedAway.delete(slot);
+    if (!this.#fence.holds(slot)) return;
     const now = performance.now();
     const owner = this.owners.get(slot);
-    const kept: Call[] = [];
     const failed: [Call, Reply][] = [];
     // A call that must wait keeps back the later ones of its origin, and nobody else's.
     const waiting = new Set<object | null>();
     // What goes to the owner may yet be sent on by ASK, so no later call of its origin may go ahead to that target.
     const atOwner = new Set<object | null>();
-    for (const call of held.sort(byOrder)) {
+    this.#fence.open(slot, (call) => {
       const detour = call.detour as Detour;
       const asked = detour.ask?.owner === owner ? detour.ask.target : null;
       const node = asked ?? owner;
       const link = node?.link(call.lane);
       const downSince = link?.downSince || node?.unavailableSince || 0;
+      const givenUpAt = Math.min(detour.deadline, downSince + this.#context.settings.backend_timeout);
       const queued = call.origin !== null && (waiting.has(call.origin) || (asked !== null && atOwner.has(call.origin)));
       if (link !== undefined && downSince === 0 && now >= detour.retryAt && !queued) {
         if (asked === null) atOwner.add(call.origin);
         else link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
-        this.#inFlight[slot]++;
+        this.#fence.count(call, 1);
         link.send(call);
-      } else if (
-        downSince !== 0 &&
-        now >= Math.min(detour.deadline, downSince + this.#context.settings.backend_timeout)
-      ) {
+      } else if (downSince !== 0 && now >= givenUpAt) {
         failed.push([call, (node as Node).downError(call.lane)]);
       } else if (now >= detour.deadline) {
-        failed.push([
-          call,
-          detour.refusal ?? (owner === null ? notRun(`no shard serves slot ${slot}`) : unsettled(slot)),
-        ]);
+        const cause = owner === null ? notRun(`no shard serves slot ${slot}`) : unsettled(slot);
+        failed.push([call, detour.refusal ?? cause]);
       } else {
-        kept.push(call);
         waiting.add(call.origin);
+        return false;
       }
-    }
-    if (kept.length > 0) this.#held.set(slot, kept);
-    else this.#held.delete(slot);
+      return true;
+    });
     if (owner === null) this.#directory.refreshSoon();
     for (const [call, reply] of failed) call.onReply(reply);
   }
-}
-
-/** Sequence numbers wrap, so only their difference means anything. */
-function byOrder(a: Call, b: Call): number {
-  return (a.sequence - b.sequence) | 0;
 }

@@ -99,10 +99,9 @@ function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
 }
 
 /** Must come before the write's reply is delivered, whatever that reply is. */
-export function noteForwardedWrite({ origin, flags, bytes, keyStart, keyEnd }: Request): void {
+export function noteForwardedWrite({ origin, flags, bytes, from, to }: Request): void {
   const { cache, settings } = origin.proxy;
-  if (settings.query_cache_enabled && (flags & OWNS_REPLY) !== 0)
-    cache.versions.raise(hashBytes(bytes, keyStart, keyEnd));
+  if (settings.query_cache_enabled && (flags & OWNS_REPLY) !== 0) cache.versions.raise(hashBytes(bytes, from, to));
 }
 
 /** The same for a command that was interpreted. */

@@ -139,12 +139,13 @@ export class Client implements Connection, RequestQueue {
   onBlocked(): void {
     // Behind a blocked command there are only pushes, which must not wait as long as it does.
     const blocked = this.#first;
-    for (let next = blocked?.nextOfClient; blocked && next?.reply; next = blocked.nextOfClient) {
+    for (let next = blocked?.nextOfClient; blocked && next?.parked; next = blocked.nextOfClient) {
       blocked.nextOfClient = next.nextOfClient;
       if (next === this.#last) this.#last = blocked;
       this.#inFlight--;
-      this.#parkedBytes -= next.reply.size;
-      this.#outbox.appendReply(next.reply);
+      const message = next.unpark();
+      this.#parkedBytes -= message.size;
+      this.#outbox.appendReply(message);
     }
     if (this.#peerClosed) this.close();
     else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
@@ -229,13 +230,14 @@ export class Client implements Connection, RequestQueue {
     if (this.session.closed) return;
     if (reply.size > this.#largestReply) this.#largestReply = reply.size;
     if (request !== this.#first) {
-      request.reply = reply;
+      request.park(reply);
       this.#parkedBytes += reply.size;
     } else {
       this.#deliver(request, reply);
-      for (let next = this.#first; next !== null && next.reply !== null; next = this.#first) {
-        this.#parkedBytes -= next.reply.size;
-        this.#deliver(next, next.reply);
+      for (let next = this.#first; next !== null && next.parked !== null; next = this.#first) {
+        const parked = next.unpark();
+        this.#parkedBytes -= parked.size;
+        this.#deliver(next, parked);
       }
       this.#afterDelivery();
     }

@@ -58,8 +58,8 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
     countRead(session, frame, 1);
   }
   const request = Request.pooled(session, command.id, slot, flags | OWNS_REPLY, frame);
-  request.keyStart = keyStart;
-  request.keyEnd = keyEnd;
+  request.from = keyStart;
+  request.to = keyEnd;
   request.prefix = prefix;
   queue.enqueue(request);
   session.send(request);

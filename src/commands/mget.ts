@@ -1,6 +1,16 @@
 // MGET from the frame's bytes, with no string or object for each key. It gives what the plan in split.ts gives, which
 // serves wherever this shortcut cannot: in MULTI, with replicas, or while a node is down or a slot is fenced.
-import { BATCH, type Batch, BLOCK, Call, CommandCall, MULTI_KEY, NO_SLOT, REPEATABLE } from "../backend/call.ts";
+import {
+  BATCH,
+  type Batch,
+  BLOCK,
+  BORROWS,
+  Call,
+  CommandCall,
+  MULTI_KEY,
+  NO_SLOT,
+  REPEATABLE,
+} from "../backend/call.ts";
 import type { SharedLink } from "../backend/shared-link.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
 import { Count } from "../metrics/counters.ts";
@@ -40,8 +50,7 @@ class NodeBatch extends Call implements Batch {
   declare last: number;
 
   constructor(gather: Gather) {
-    super(null, NO_SLOT, 0, BLOCK | BATCH);
-    this.spare = Reply.of(NO_BYTES);
+    super(null, NO_SLOT, 0, BLOCK | BATCH | BORROWS);
     this.gather = gather;
     this.link = null;
     this.awaited = NONE;
@@ -60,7 +69,6 @@ class NodeBatch extends Call implements Batch {
 
   onReply(reply: Reply): void {
     this.gather.take(this.awaited, reply);
-    (this.spare as Reply).bytes = NO_BYTES;
   }
 
   scatter(): Call[] {

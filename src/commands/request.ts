@@ -1,4 +1,4 @@
-import { Call } from "../backend/call.ts";
+import { BORROWS, type Call, type Detour } from "../backend/call.ts";
 import type { Prefix } from "../keyspace/mapping.ts";
 import type { Chunk } from "../resp/chunk.ts";
 import { type Frame, NO_BYTES } from "../resp/frame.ts";
@@ -8,13 +8,13 @@ import type { Session } from "./session.ts";
 
 // These continue the flags of `backend/call.ts`.
 /** It may change data. */
-export const WRITES = 1 << 8;
+export const WRITES = 1 << 9;
 /** CLIENT REPLY has turned its reply off. */
-export const SILENT = 1 << 9;
+export const SILENT = 1 << 10;
 /** The client's later commands wait for it. */
-export const BARRIER = 1 << 10;
+export const BARRIER = 1 << 11;
 /** Nobody else holds its reply: it was forwarded unread, or answered from the cache. */
-export const OWNS_REPLY = 1 << 11;
+export const OWNS_REPLY = 1 << 12;
 
 const POOL_SIZE = 8192;
 const pool: Request[] = [];
@@ -23,21 +23,29 @@ const pool: Request[] = [];
  * One command's place in its client's queue, and its one reply.
  * A command that is forwarded unread is also its own backend call, so that it costs a single object.
  */
-export class Request extends Call {
+export class Request implements Call {
+  // It sets all its fields in one constructor, and extends nothing, so that the engine stores them in one piece.
+  declare flags: number;
+  declare slot: number;
+  declare nextOnLink: Call | null;
   declare origin: Session;
   declare commandId: number;
-  declare bytes: Buffer;
+  declare startedAt: number;
+  declare nextOfClient: Request | null;
   declare start: number;
   declare end: number;
-  /** Where its only key lies in `bytes`, when it is forwarded unread. */
-  declare keyStart: number;
-  declare keyEnd: number;
-  declare prefix: Prefix | null;
-  declare startedAt: number;
-  declare reply: Reply | null;
-  declare nextOfClient: Request | null;
+  declare bytes: Buffer;
+  /** Set while it waits for the client's earlier replies. */
+  declare parked: Reply | Chunk | null;
+  /** Where its only key lies in `bytes`, when it is forwarded unread; later, where a parked reply lies in its chunk. */
+  declare from: number;
+  declare to: number;
   /** The rest of its reply, where that is written straight from its parts. */
   declare tail: { writeTo(outbox: Outbox): void } | null;
+  declare prefix: Prefix | null;
+  declare lane: number;
+  declare sequence: number;
+  declare detour: Detour | null;
 
   constructor(
     session: Session,
@@ -48,18 +56,24 @@ export class Request extends Call {
     start: number,
     end: number,
   ) {
-    super(session, slot, session.lane, flags);
+    this.flags = flags;
+    this.slot = slot;
+    this.nextOnLink = null;
+    this.origin = session;
     this.commandId = commandId;
-    this.bytes = bytes;
+    this.startedAt = 0;
+    this.nextOfClient = null;
     this.start = start;
     this.end = end;
-    this.keyStart = 0;
-    this.keyEnd = 0;
-    this.prefix = null;
-    this.startedAt = 0;
-    this.reply = null;
-    this.nextOfClient = null;
+    this.bytes = bytes;
+    this.parked = null;
+    this.from = 0;
+    this.to = 0;
     this.tail = null;
+    this.prefix = null;
+    this.lane = session.lane;
+    this.sequence = 0;
+    this.detour = null;
   }
 
   /**
@@ -67,36 +81,50 @@ export class Request extends Call {
    * The caller must forget the request when it answers it: a second answer would go to another client.
    */
   static pooled(session: Session, commandId: number, slot: number, flags: number, frame: Frame): Request {
-    const request = pool.pop();
-    if (request === undefined) {
-      const fresh = new Request(session, commandId, slot, flags, frame.bytes, frame.start, frame.end);
-      fresh.spare = Reply.of(NO_BYTES);
-      return fresh;
-    }
-    request.origin = session;
+    const request = pool.pop() ?? new Request(session, 0, 0, 0, NO_BYTES, 0, 0);
+    request.flags = flags | BORROWS;
     request.slot = slot;
-    request.lane = session.lane;
-    request.flags = flags;
+    request.origin = session;
     request.commandId = commandId;
-    request.bytes = frame.bytes;
     request.start = frame.start;
     request.end = frame.end;
+    request.bytes = frame.bytes;
+    request.lane = session.lane;
     return request;
   }
 
   /** Called once its reply is in the outbox. */
   recycle(): void {
-    if (this.spare === null) return;
-    this.bytes = this.spare.bytes = NO_BYTES;
-    this.tail = this.reply = this.nextOfClient = this.detour = this.prefix = null;
+    if ((this.flags & BORROWS) === 0) return;
+    this.bytes = NO_BYTES;
+    this.tail = this.parked = this.nextOfClient = this.detour = this.prefix = null;
     if (pool.length < POOL_SIZE) pool.push(this);
   }
 
+  park(reply: Reply): void {
+    if (reply !== Reply.borrowed) {
+      this.parked = reply;
+    } else {
+      this.parked = reply.chunk;
+      this.from = reply.start;
+      this.to = reply.end;
+    }
+  }
+
+  unpark(): Reply {
+    const parked = this.parked as Reply | Chunk;
+    if (parked instanceof Reply) return parked;
+    // The new cut holds the chunk, in the place of the one that was parked.
+    const reply = Reply.borrowed.cutFrom(parked, this.from, this.to);
+    parked.release();
+    return reply;
+  }
+
   writeTo(outbox: Outbox): void {
-    const { bytes, prefix, keyStart } = this;
+    const { bytes, prefix, from } = this;
     if (prefix === null) return outbox.append(bytes, this.start, this.end);
-    outbox.append(bytes, this.start, headerOf(bytes, keyStart));
-    appendPrefixed(outbox, prefix, bytes, keyStart, this.keyEnd, this.end);
+    outbox.append(bytes, this.start, headerOf(bytes, from));
+    appendPrefixed(outbox, prefix, bytes, from, this.to, this.end);
   }
 
   onReply(reply: Reply): void {
@@ -106,7 +134,7 @@ export class Request extends Call {
   /** Only for a pooled request. */
   answerFrom(cached: Chunk): void {
     this.flags |= OWNS_REPLY;
-    this.onReply((this.spare as Reply).cutFrom(cached, 0, cached.bytes.length));
+    this.onReply(Reply.borrowed.cutFrom(cached, 0, cached.bytes.length));
   }
 }
 

@@ -95,7 +95,7 @@ export class Outbox {
   giveReply(reply: Reply): void {
     this.appendReply(reply);
     if (reply.size < BY_REFERENCE || this.#sealed === null) return reply.release();
-    // A copy, since a spare reply is reused before it is written.
+    // A copy, since the borrowed reply is reused before it is written.
     const given = Reply.joined(reply, []);
     given.chunk = reply.chunk;
     reply.chunk = null;

@@ -17,8 +17,8 @@ const INCOMPLETE = -1;
 const MALFORMED = -2;
 
 export interface ReplySink {
-  /** An object that the next reply may be put in, to save making one. */
-  spareReply(): Reply | null;
+  /** Whether the next reply may be `Reply.borrowed`, which saves making an object. */
+  borrowsNext(): boolean;
   onReply(reply: Reply): void;
 }
 
@@ -50,7 +50,8 @@ export class ReplyReader {
       if (next === INCOMPLETE) next = this.#scan(bytes, start, end);
       if (next === MALFORMED) return false;
       if (next !== INCOMPLETE && this.#pieces === null) {
-        sink.onReply((sink.spareReply() ?? Reply.of(bytes)).cutFrom(chunk, start, next));
+        const lent = bytes[start] !== MINUS && sink.borrowsNext();
+        sink.onReply((lent ? Reply.borrowed : Reply.of(bytes)).cutFrom(chunk, start, next));
       } else if (next !== INCOMPLETE) {
         sink.onReply(this.#assemble(Reply.of(bytes).cutFrom(chunk, start, next)));
       } else {

@@ -12,6 +12,9 @@ export type Value = string | number | null | Value[];
  * A long or assembled reply continues in `rest`, so that it reaches the socket without being joined.
  */
 export class Reply {
+  /** The hot path's one reply, which stands for the next as soon as that is read. */
+  static readonly borrowed: Reply = Reply.of(Buffer.alloc(0));
+
   declare bytes: Buffer;
   declare start: number;
   declare end: number;
@@ -39,7 +42,7 @@ export class Reply {
     return new Reply(head.bytes, head.start, head.end, head.rest === null ? rest : head.rest.concat(rest), size);
   }
 
-  /** Makes it a part of a read. Only for a new reply, or a spare one that nobody else still holds. */
+  /** Makes it a part of a read. Only for a new reply, or the borrowed one. */
   cutFrom(chunk: Chunk, start: number, end: number): this {
     this.chunk = chunk.hold();
     this.bytes = chunk.bytes;

@@ -1,9 +1,9 @@
 // Keys in one slot: the real command blocks on a link of its own, so the node keeps the line and the clock.
 import { isNotRun, isOutcomeUnknown, notRun } from "../../backend/failures.ts";
+import { RETRY_MS } from "../../backend/fence.ts";
 import type { Node } from "../../backend/node.ts";
 import type { PrivateLink } from "../../backend/private-link.ts";
 import { isPassingRefusal, parseRedirect } from "../../backend/redirect.ts";
-import { RETRY_MS } from "../../backend/router.ts";
 import { NO_REPLY } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";

@@ -1,0 +1,122 @@
+import type { Reply } from "../resp/reply.ts";
+import { type Call, type Detour, NO_SLOT, ON_REPLICA, REPEATABLE } from "./call.ts";
+import { SLOT_COUNT } from "./slot.ts";
+
+export const RETRY_MS = 10;
+
+/** Sequence numbers wrap, so only their difference means anything. */
+function byOrder(a: Call, b: Call): number {
+  return (a.sequence - b.sequence) | 0;
+}
+
+/**
+ * The slot fence: once a call of a slot bounces, or the slot changes owner, all its calls are held until none is in
+ * flight, and then leave in their original order. Otherwise a later write would overtake a redirected one.
+ */
+export class Fence {
+  /** From the first held slot until a retry finds none left. Testing it is the only cost while nothing goes wrong. */
+  active = false;
+  /** By slot, and only kept while `active`. */
+  readonly #inFlight = new Int32Array(SLOT_COUNT);
+  readonly #held = new Map<number, Call[]>();
+  /** By slot and origin: the held calls that a node has refused or disowned since the slot was last opened. */
+  readonly #turnedAway = new Map<number, Map<object | null, Call[]>>();
+  readonly #callsInFlight: () => Iterable<Call>;
+  readonly #retry: () => void;
+
+  constructor(callsInFlight: () => Iterable<Call>, retry: () => void) {
+    this.#callsInFlight = callsInFlight;
+    this.#retry = retry;
+  }
+
+  get slots(): number[] {
+    return [...this.#held.keys()];
+  }
+
+  holds(slot: number): boolean {
+    return this.#held.has(slot);
+  }
+
+  /** While `active`, this must hear of every call that enters (1) or leaves (-1) a shared link. */
+  count({ slot, flags }: Call, change: number): void {
+    if (slot !== NO_SLOT && (flags & ON_REPLICA) === 0) this.#inFlight[slot] += change;
+  }
+
+  onOwnerChange(slot: number): void {
+    this.#activate();
+    if (this.#inFlight[slot] > 0) this.#callsOf(slot);
+  }
+
+  hold(call: Call, timeoutMs: number): Detour {
+    this.#callsOf(call.slot).push(call);
+    const deadline = performance.now() + timeoutMs;
+    call.detour ??= { deadline, bounces: 0, retryAt: 0, ask: null, refusal: null, wrongNode: false, linksLost: 0 };
+    return call.detour;
+  }
+
+  /** Notes a held call that later ones of its origin, still in flight, could overtake. */
+  noteTurnedAway(call: Call): void {
+    const byOrigin = this.#turnedAway.getOrInsertComputed(call.slot, () => new Map());
+    byOrigin.getOrInsertComputed(call.origin, () => []).push(call);
+  }
+
+  /** A demoted primary turns a write away, but answers the read behind it, which must then be made again. */
+  ranOnDemoted(read: Call): boolean {
+    if ((read.flags & REPEATABLE) === 0 || read.origin === null) return false;
+    const turnedAway = this.#turnedAway.get(read.slot)?.get(read.origin);
+    return turnedAway?.some((call) => call.detour?.wrongNode === true && byOrder(call, read) < 0) ?? false;
+  }
+
+  /**
+   * A node can turn one call away and accept the next, as when it ends loading or takes the slot in between.
+   * The first must then not run late: it is taken out, for the caller to fail.
+   */
+  takeOvertaken(answered: Call, reply: Reply): Call[] {
+    const { slot, origin } = answered;
+    const byOrigin = origin === null ? undefined : this.#turnedAway.get(slot);
+    const isOvertaken = (call: Call): boolean => {
+      if (byOrder(call, answered) >= 0) return false;
+      if (call.detour?.refusal != null) return (call.flags & answered.flags & REPEATABLE) === 0;
+      // A node gives some errors before it looks at the slot.
+      return ((call.flags | answered.flags) & REPEATABLE) === 0 && !reply.isError;
+    };
+    const turnedAway = byOrigin?.get(origin);
+    if (!turnedAway?.some(isOvertaken)) return [];
+    const overtaken = new Set(turnedAway.filter(isOvertaken));
+    const remains = (call: Call): boolean => !overtaken.has(call);
+    byOrigin?.set(origin, turnedAway.filter(remains));
+    this.#held.set(slot, this.#callsOf(slot).filter(remains));
+    return [...overtaken];
+  }
+
+  /**
+   * Once none of the slot's calls is in flight, offers the held ones in their order, and keeps those for which `pass`
+   * is false. It must keep an origin's later calls behind one that it keeps, and may answer none.
+   */
+  open(slot: number, pass: (call: Call) => boolean): void {
+    const held = this.#held.get(slot);
+    if (held === undefined || this.#inFlight[slot] > 0) return;
+    this.#turnedAway.delete(slot);
+    const kept = held.sort(byOrder).filter((call) => !pass(call));
+    if (kept.length > 0) this.#held.set(slot, kept);
+    else this.#held.delete(slot);
+  }
+
+  #callsOf(slot: number): Call[] {
+    this.#activate();
+    return this.#held.getOrInsertComputed(slot, () => []);
+  }
+
+  #activate(): void {
+    if (this.active) return;
+    this.active = true;
+    this.#inFlight.fill(0);
+    for (const call of this.#callsInFlight()) this.count(call, 1);
+    const timer = setInterval(() => {
+      this.#retry();
+      if (this.#held.size > 0) return;
+      this.active = false;
+      clearInterval(timer);
+    }, RETRY_MS);
+  }
+}
