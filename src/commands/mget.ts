@@ -37,6 +37,9 @@ const [SLOT, NEXT_IN_SLOT, NEXT_SLOT, START, END, CELLS] = [0, 1, 2, 3, 4, 5];
 const lastOfSlot = new Int32Array(SLOT_COUNT);
 const arrayHeaders = Array.from({ length: 257 }, (_, count) => encoded(`*${count}\r\n`));
 
+const mgetHead = (count: number): Buffer => Buffer.from(`*${count + 1}\r\n$4\r\nMGET\r\n`);
+const mgetHeads = Array.from({ length: 17 }, (_, count) => mgetHead(count));
+
 const POOLED_KEYS = 256;
 const POOL_SIZE = 1024;
 const pool: Gather[] = [];
@@ -178,10 +181,7 @@ export class Gather {
     const table = this.#table;
     const { bytes, origin: session } = this.#request as Request;
     for (let first = firstKey; first !== NONE; first = table[first * CELLS + NEXT_SLOT]) {
-      let count = 0;
-      for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) count++;
-      if (count > 1 && session.proxy.facts.cluster) session.noteMultiKey(table[first * CELLS + SLOT]);
-      const head = count === 1 ? GET : Buffer.from(`*${count + 1}\r\n$4\r\nMGET\r\n`);
+      const head = table[first * CELLS + NEXT_IN_SLOT] === NONE ? GET : this.#beginMget(first, session);
       outbox.append(head, 0, head.length);
       for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) {
         const start = table[key * CELLS + START];
@@ -191,6 +191,14 @@ export class Gather {
         else appendPrefixed(outbox, prefix, bytes, start, end, end + 2);
       }
     }
+  }
+
+  #beginMget(first: number, session: Session): Buffer {
+    const table = this.#table;
+    let count = 0;
+    for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) count++;
+    if (session.proxy.facts.cluster) session.noteMultiKey(table[first * CELLS + SLOT]);
+    return mgetHeads[count] ?? mgetHead(count);
   }
 
   /** The same commands as calls of their own, from the slot of `firstKey` on. */
@@ -270,12 +278,17 @@ export class Gather {
     const table = this.#table;
     const sources = this.#sources;
     let large = false;
-    for (let key = 0; key < this.#keyCount; key++) {
+    for (let key = 0; key < this.#keyCount; ) {
+      const source = sources[key];
       const start = table[key * CELLS + START];
-      const end = table[key * CELLS + END];
-      outbox.append(sources[key], start, end);
+      let end = start;
+      // Neighbours that came from one node lie side by side, and are copied together.
+      for (; key < this.#keyCount && sources[key] === source && table[key * CELLS + START] === end; key++) {
+        end = table[key * CELLS + END];
+        sources[key] = NO_BYTES;
+      }
+      outbox.append(source, start, end);
       if (end - start >= BY_REFERENCE) large = true;
-      sources[key] = NO_BYTES;
     }
     // A large value is not copied, and still needs its read.
     for (let chunk = this.#held.pop(); chunk !== undefined; chunk = this.#held.pop()) if (!large) chunk.release();
