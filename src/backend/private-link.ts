@@ -5,9 +5,7 @@ import { Block, type BlockResult, type Call, CommandCall, laneOf, NO_SLOT } from
 import { notRun, outcomeUnknown } from "./failures.ts";
 import { Link } from "./link.ts";
 import type { Node } from "./node.ts";
-
-/** Long enough for a demoted node that is alive to give its own last answers. */
-const DEMOTION_GRACE_MS = 500;
+import { DEMOTION_GRACE_MS } from "./shared-link.ts";
 
 interface PrivateLinkOptions {
   protocol: Protocol;

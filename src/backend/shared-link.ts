@@ -5,7 +5,7 @@ import { Link, type LinkOwner } from "./link.ts";
 import type { Node } from "./node.ts";
 
 /** Long enough for a demoted node that is alive to give its own last answers. */
-const DEMOTION_GRACE_MS = 500;
+export const DEMOTION_GRACE_MS = 500;
 
 export interface CallHandler {
   onAnswer(call: Call, reply: Reply, node: Node): void;

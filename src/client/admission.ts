@@ -1,11 +1,11 @@
-// Whether a command may run at all, and under which policy.
-import { notRun } from "../backend/failures.ts";
 import { noPermission } from "../commands/accounts.ts";
 import type { Command } from "../commands/command.ts";
 import { perform } from "../commands/execute.ts";
 import type { Invocation } from "../commands/invocation.ts";
 import { isWord } from "../commands/key-positions.ts";
 import { Access, alone, type Policy } from "../commands/policy.ts";
+import { isValkeySince } from "../commands/proxy-context.ts";
+import { conflictOverKeys, recordUseOf } from "../commands/record-checks.ts";
 import type { Session } from "../commands/session.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -19,14 +19,9 @@ export function looksLikeHttp(args: string[]): boolean {
 
 /** Why the command must not run, or null. */
 export function vet(invocation: Invocation): Reply | null {
-  const { session, command, proxy, database } = invocation;
+  const { session, command } = invocation;
   if (command.access > session.access) return session.login === null ? NO_AUTH : noPermission(session, command.name);
-  if (proxy.record.state.conflict === null || invocation.keys.length === 0) return null;
-  const conflict = proxy.record.conflictOver(
-    database,
-    invocation.keys.map((key) => key.name),
-  );
-  return conflict === null ? null : notRun(conflict);
+  return conflictOverKeys(invocation);
 }
 
 /** Tells the client's features, since a rejected command fails the transaction around it. */
@@ -36,9 +31,8 @@ export function reject(session: Session, reply: Reply, command: Command | null):
 
 /** For an unknown command or a wrong count of arguments. Valkey tells a stranger of neither. */
 export function rejectMalformed(session: Session, reply: Reply, command: Command | null): Reply {
-  const { server, version } = session.proxy.facts;
   const needsLogin = session.login === null && command?.access !== Access.anonymous;
-  const loginFirst = needsLogin && server === "valkey" && Bun.semver.order(version, "9.1.0") >= 0;
+  const loginFirst = needsLogin && isValkeySince(session.proxy.facts, "9.1.0");
   return reject(session, loginFirst ? NO_AUTH : reply, command);
 }
 
@@ -52,10 +46,7 @@ export function policyOf(invocation: Invocation): Policy {
   if (!firstWrite) return policy;
   // The record must list a database before it holds a key, or DBSIZE elsewhere would count that key as database 0's.
   return alone(async () => {
-    const objection = await proxy.record.note(database).then(
-      () => vet(invocation),
-      (cause: Error) => notRun(`cannot record that database ${database} is in use: ${cause.message}`),
-    );
+    const objection = (await recordUseOf(proxy, database)) ?? vet(invocation);
     return objection === null ? perform(invocation, policy) : reject(session, objection, command);
   });
 }

@@ -2,6 +2,7 @@
 import { algebraCommands } from "./algebra/family.ts";
 import { blockingCommands } from "./blocking/family.ts";
 import { connectionCommands } from "./connection.ts";
+import { monitorCommands } from "./monitor/family.ts";
 import { moveCommands } from "./moves/family.ts";
 import { pinCommands } from "./pins.ts";
 import type { Family, Policies } from "./policy.ts";
@@ -25,6 +26,7 @@ export const families: Family[] = [
   scriptCommands,
   blockingCommands,
   pubsubCommands,
+  monitorCommands,
   trackingCommands,
   pinCommands,
   queryCacheCommands,

@@ -58,3 +58,7 @@ export function perWorker<State>(create: (proxy: ProxyContext) => State): (proxy
 export function isAtLeast({ server, version }: ServerFacts, redisVersion: string): boolean {
   return Bun.semver.order(server === "valkey" ? "7.2.4" : version, redisVersion) >= 0;
 }
+
+export function isValkeySince({ server, version }: ServerFacts, valkeyVersion: string): boolean {
+  return server === "valkey" && Bun.semver.order(version, valkeyVersion) >= 0;
+}

@@ -15,7 +15,7 @@ export const MB = 1024 * KB;
 export const GB = 1024 * MB;
 
 /** Timers fire at once when given a longer delay. */
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
+export const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 type Units = ReadonlyMap<string, number>;
 const units = (factors: Record<string, number>): Units => new Map(Object.entries({ "": 1, ...factors }));

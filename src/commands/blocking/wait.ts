@@ -1,10 +1,9 @@
+import { LONGEST_TIMER_MS } from "../../config/kinds.ts";
 import { nilArray } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { UNBLOCKED } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Blocker, Feature, Session } from "../session.ts";
-
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /** One blocking command's clock, and the ways in which it can end without being served. */
 export class Wait implements Feature, Blocker {

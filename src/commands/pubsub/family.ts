@@ -1,7 +1,6 @@
 import { array, integer, NO_REPLY, sequence } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
-import { monitorPolicies } from "../monitor/policies.ts";
 import { Access, alone, type Family, type Policy } from "../policy.ts";
 import { arrivalsOf } from "./arrivals.ts";
 import { countPatterns, countSubscribers, listChannels } from "./introspection.ts";
@@ -68,7 +67,6 @@ export const pubsubCommands: Family = {
     "pubsub|numsub": alone((invocation) => countSubscribers("channel", invocation)),
     "pubsub|shardnumsub": alone((invocation) => countSubscribers("sharded", invocation)),
     "pubsub|numpat": alone(({ proxy }) => countPatterns(proxy).then(integer)),
-    ...monitorPolicies,
   },
   start(proxy) {
     tallyOf(proxy).start();

@@ -1,12 +1,13 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Node } from "../../backend/node.ts";
+import { DEMOTION_GRACE_MS } from "../../backend/shared-link.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
 import { perWorker } from "../proxy-context.ts";
 
 /** Enough to connect and subscribe. */
 export const SETTLE_MS = 50;
 /** Shorter than the time for which a private link outlives its node's demotion. */
-const OVERLAP_MS = 400;
+const OVERLAP_MS = DEMOTION_GRACE_MS - 100;
 /** For how long after that the new node may still repeat what the old one has delivered. */
 const ECHO_MS = 1000;
 

@@ -9,6 +9,7 @@ import { oneSlotPlan } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
+import { isValkeySince } from "../proxy-context.ts";
 import { conflictOver } from "../record-checks.ts";
 import { librariesOf } from "./libraries.ts";
 import { isConfined, type Script, scriptsOf } from "./script-cache.ts";
@@ -27,7 +28,7 @@ function bySha({ command }: Invocation): boolean {
 }
 
 export function noScript({ facts }: ProxyContext): Reply {
-  const brief = facts.server === "valkey" && Bun.semver.order(facts.version, "8.0.0") >= 0;
+  const brief = isValkeySince(facts, "8.0.0");
   return error(`NOSCRIPT No matching script.${brief ? "" : " Please use EVAL."}`);
 }
 

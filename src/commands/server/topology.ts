@@ -5,13 +5,10 @@ import type { Reply } from "../../resp/reply.ts";
 import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { alone, local, type Policies, refuse } from "../policy.ts";
+import { isValkeySince } from "../proxy-context.ts";
 
 const NO_CLUSTER = error("ERR This instance has cluster support disabled");
 const AS_STANDALONE = { note: "answers as a server without cluster mode" };
-
-function valkeySince({ proxy: { facts } }: Invocation, version: string): boolean {
-  return facts.server === "valkey" && Bun.semver.order(facts.version, version) >= 0;
-}
 
 /** The offset is the first shard's, as in INFO. */
 async function role({ proxy, args }: Invocation): Promise<Reply> {
@@ -21,7 +18,10 @@ async function role({ proxy, args }: Invocation): Promise<Reply> {
 }
 
 const noCluster = local(() => NO_CLUSTER, AS_STANDALONE);
-const readMode = local((invocation) => (valkeySince(invocation, "8.0.0") ? OK : NO_CLUSTER), AS_STANDALONE);
+const readMode = local(
+  (invocation) => (isValkeySince(invocation.proxy.facts, "8.0.0") ? OK : NO_CLUSTER),
+  AS_STANDALONE,
+);
 const changesRoles = refuse("it would change which node is a primary");
 const replicates = refuse("a replica must connect to a node itself");
 const loadsModules = refuse("every node must load the same modules, so do it on the nodes themselves");
@@ -29,7 +29,7 @@ const loadsModules = refuse("every node must load the same modules, so do it on 
 export const topologyCommands: Policies = {
   cluster: noCluster,
   "cluster|keyslot": local(
-    (invocation) => (valkeySince(invocation, "9.1.0") ? integer(slotOf(invocation.args[2])) : NO_CLUSTER),
+    (invocation) => (isValkeySince(invocation.proxy.facts, "9.1.0") ? integer(slotOf(invocation.args[2])) : NO_CLUSTER),
     AS_STANDALONE,
   ),
   clusterscan: noCluster,

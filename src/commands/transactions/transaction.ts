@@ -5,6 +5,7 @@ import type { Command } from "../command.ts";
 import { Invocation } from "../invocation.ts";
 import { local, type Policy } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
+import { isValkeySince } from "../proxy-context.ts";
 import { busyWatchOf } from "../scripts/busy.ts";
 import type { Feature, Session } from "../session.ts";
 import { Watch } from "./watch.ts";
@@ -24,7 +25,7 @@ export function discardedBecauseOf(cause: Reply): Reply {
 }
 
 function notAllowed({ facts }: ProxyContext, command: Command): Reply {
-  const named = facts.server === "valkey" && Bun.semver.order(facts.version, "9.0.0") >= 0;
+  const named = isValkeySince(facts, "9.0.0");
   return error(`ERR Command ${named ? `'${command.name}' ` : ""}not allowed inside a transaction`);
 }
 
