@@ -66,19 +66,23 @@ export async function inSync(replica: LocalServer, primary: LocalServer): Promis
 
 /** Waits until every server knows every other, and all give the same roles and slots. */
 export async function agree(servers: LocalServer[]): Promise<void> {
+  // Left alone, gossip takes seconds to reach everyone.
+  const pingsOften = await setPingInterval(servers, 50);
   let nextMeeting = 0;
   await until(
     async () => {
       const views = await Promise.all(servers.map(viewOf));
-      if (views.some((view) => view.includes("handshake"))) return false;
-      const complete = servers.every(({ busPort }) => views[0]?.includes(`@${busPort} `));
-      if (complete && new Set(views).size === 1) return true;
+      // A meeting of two nodes that know each other cuts their link, and Valkey takes over a second to open it again.
+      // Meeting once more before then would keep some link down for ever.
+      if (views.some((view) => isConnecting(view, servers))) return false;
+      const knows = (index: number, peer: LocalServer) => views[index]?.includes(`@${peer.busPort} `);
+      if (servers.every((peer) => knows(0, peer)) && new Set(views).size === 1) return true;
       if (performance.now() < nextMeeting) return false;
-      // Gossip takes seconds to reach everyone. A meeting tells one node the state of another now, but not the reverse.
+      // A meeting tells one node the state of another now, but not the reverse.
       await Promise.all(
-        servers.flatMap((server) =>
+        servers.flatMap((server, index) =>
           servers
-            .filter((peer) => peer !== server)
+            .filter((peer, other) => (pingsOften ? other < index && !knows(index, peer) : other !== index))
             .map((peer) => server.call("CLUSTER", "MEET", peer.host, peer.peerPort, peer.busPort)),
         ),
       );
@@ -87,6 +91,20 @@ export async function agree(servers: LocalServer[]): Promise<void> {
     },
     { interval: 25, what: "the cluster's nodes to agree" },
   );
+  if (pingsOften) await setPingInterval(servers, 0);
+}
+
+/** Zero restores the default. Gives false for Redis 7.0, which lacks the setting. */
+async function setPingInterval(servers: LocalServer[], milliseconds: number): Promise<boolean> {
+  const results = await Promise.allSettled(
+    servers.map((server) => server.call("CONFIG", "SET", "cluster-ping-interval", milliseconds)),
+  );
+  return results.every(({ status }) => status === "fulfilled");
+}
+
+function isConnecting(view: string, servers: LocalServer[]): boolean {
+  const isDown = ({ busPort }: LocalServer) => new RegExp(`@${busPort} .* disconnected`).test(view);
+  return view.includes("handshake") || servers.some(isDown);
 }
 
 async function viewOf(server: LocalServer): Promise<string> {
