@@ -231,7 +231,7 @@ describe("a cluster with replicas", () => {
     const gets = () => client.pipeline(times(500, ["GET a", "GET b"]).flat());
     for (const calls of await countCalls(cluster.nodes, "get", gets)) expect(calls / 500).toBeWithin(0.48, 0.52);
     const mgets = () => client.pipeline(times(40, "MGET a b"));
-    expect(await countCalls(cluster.nodes, "get", mgets)).not.toContain(0);
+    expect(await countCalls(cluster.nodes, "mget", mgets)).not.toContain(0);
   });
 
   test("never gives nil for a key that is moving to another shard", async () => {

@@ -86,6 +86,12 @@ export class Node extends LocalServer {
     return this.call("CLUSTER", "MYID");
   }
 
+  /** The configuration epoch that this node has for the node with that id. */
+  async epochOf(id) {
+    const lines = (await this.call("CLUSTER", "NODES")).split("\n");
+    return lines.find((line) => line.startsWith(id))?.split(" ")[6];
+  }
+
   freeze() {
     this.signal("SIGSTOP");
   }

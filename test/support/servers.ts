@@ -207,9 +207,10 @@ class Cluster extends Servers {
         if (keys.length === 0) break;
         await move(...keys);
       }
-      for (const node of new Set([target, source, ...this.primaries])) {
-        if (node.running) await node.call("CLUSTER", "SETSLOT", slot, "NODE", targetId);
-      }
+      const primaries = [...new Set([target, source, ...this.primaries])].filter((node) => node.running);
+      for (const node of primaries) await node.call("CLUSTER", "SETSLOT", slot, "NODE", targetId);
+      // A node that has not heard the target's new epoch would take too low a one for its next slot, and lose that slot.
+      await until(async () => new Set(await Promise.all(primaries.map((node) => node.epochOf(targetId)))).size === 1);
     };
     return { source, target, move, finish };
   }
