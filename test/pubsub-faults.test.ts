@@ -130,9 +130,12 @@ describe("on a cluster that stays up", () => {
     using watcher = await subscriber(proxy, ["SUBSCRIBE __keyspace@2__:b"]);
     const old = await cluster.primaryOf("b");
     const sent = await publishDuring(proxy, ["PUBLISH", "b"], async () => {
-      await cluster.failover(0);
+      await cluster.shards[0].replicas[0].call("CLUSTER", "FAILOVER");
+      await cluster.promoted(0);
       await until(async () => (await old.call("PUBSUB", "CHANNELS")).length === 0);
     });
+    // Not sooner: settling can cut the links between nodes, and with them the messages on their way.
+    await cluster.settle();
     expect(await proxy.call("PUBLISH", "b", sent)).toBe(2);
     expect(await proxy.call("SPUBLISH", "b", 0)).toBe(1);
     using writer = await proxy.connect({ db: 2 });
