@@ -75,7 +75,8 @@ export class Feeds implements FeedOwner {
     let counts: boolean;
     let handover: Handover | undefined;
     // These stay within their shard. Anything else reaches every node of a cluster.
-    if (message.kind === "sharded" || isNotification(mapping, message)) {
+    const withinShard = message.kind === "sharded" || isNotification(mapping, message);
+    if (withinShard) {
       counts = isPrimary(node);
       handover = this.#handovers.failoverOf(node);
     } else {
@@ -88,7 +89,7 @@ export class Feeds implements FeedOwner {
       const onOld = this.#feeds.get(handover.from)?.holds(message.sourceId) === true;
       const overlap = this.#overlaps.get(handover) ?? (onOld ? this.#beginOverlap(handover) : undefined);
       if (overlap !== undefined && node === handover.from) return overlap.fromOld(message, deliver);
-      if (overlap !== undefined && counts) return overlap.fromNew(message, deliver, onOld);
+      if (overlap !== undefined && counts) return overlap.fromNew(message, deliver, onOld, !withinShard);
     }
     if (counts) this.#deliver(node, message);
   }
