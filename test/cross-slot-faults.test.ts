@@ -73,7 +73,7 @@ describe("a move that is interrupted", () => {
       ];
       await until(async () => (await doomed.metric("escrow_moves_total")) > 300);
       await until(async () => {
-        doomed.signal("SIGSTOP");
+        await doomed.freeze();
         const caught = (await inEscrow()).length > 0 && (await inEscrow()).length > 0;
         if (!caught) doomed.signal("SIGCONT");
         return caught;
@@ -165,7 +165,7 @@ describe("a move that is interrupted", () => {
     await using other = await startProxy(relays[0]);
     await proxy.call("RPUSH", "a", "job");
     const reply = await interrupt({ cluster, relays, proxy }, "LMOVE a b LEFT LEFT", async () => {
-      proxy.signal("SIGSTOP");
+      await proxy.freeze();
       relays[2].release();
       await other.call(flush).finally(() => proxy.signal("SIGCONT"));
     });
@@ -190,7 +190,7 @@ describe("a move that is interrupted", () => {
     relays[0].hold();
     relays[2].release();
     await until(() => journal.call("HLEN", "__slotless:x{1bz}moves"));
-    proxy.signal("SIGSTOP");
+    await proxy.freeze();
     relays[0].release();
     using flusher = await other.connect();
     await flusher.pipeline(["FLUSHDB", "RPUSH a new"]).finally(() => proxy.signal("SIGCONT"));

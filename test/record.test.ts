@@ -201,7 +201,7 @@ describe.concurrent("running proxies", () => {
     await using old = await startProxy(cluster);
     await using starting = await spawnProxy(cluster, { pin: "bull:" });
     await until(async () => (await recordOf(cluster)).hold);
-    starting.signal("SIGSTOP");
+    await starting.freeze();
     await direct(cluster, "SET", "bull:1", "v");
     starting.signal("SIGCONT");
 
@@ -213,7 +213,7 @@ describe.concurrent("running proxies", () => {
   test("that noticed a new pin too late have its keys refused until they are migrated", async () => {
     await using cluster = await startCluster();
     await using old = await startProxy(cluster);
-    old.signal("SIGSTOP");
+    await old.freeze();
     await using pinned = await startProxy(cluster, { pin: "bull:" });
     await direct(cluster, "SET", "bull:1", "v");
     old.signal("SIGCONT");

@@ -1,4 +1,5 @@
 import { once } from "node:events";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { freePort } from "../../src/cli/local/free-port.ts";
 import { isRunning, Sandbox } from "../../src/cli/local/sandbox.ts";
@@ -46,6 +47,15 @@ export class Program {
 
   signal(signal) {
     this.#child.kill(signal);
+  }
+
+  /** Stops it until SIGCONT. On a busy machine its threads run on for a while after the signal, so this waits for each. */
+  async freeze() {
+    this.signal("SIGSTOP");
+    const threads = `/proc/${this.pid}/task`;
+    const isStopped = (id) => readFileSync(join(threads, id, "stat"), "utf8").includes(") T ");
+    // A thread that ends meanwhile takes its file with it.
+    await until(() => Promise.try(() => readdirSync(threads).every(isStopped)).catch(() => false), { interval: 1 });
   }
 
   /** Sends the signal and waits for the exit. */
