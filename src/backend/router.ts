@@ -8,6 +8,7 @@ import {
   type Call,
   CommandCall,
   type Detour,
+  GUARDED,
   NO_SLOT,
   ON_REPLICA,
   REPEATABLE,
@@ -239,6 +240,8 @@ export class Router implements CallHandler {
       if (link !== undefined && downSince === 0 && now >= detour.retryAt && !queued) {
         if (asked === null) atOwner.add(call.origin);
         else link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
+        // The target refuses it until the migration ends, which could be just in time for the call behind it.
+        if (asked !== null && (call.flags & GUARDED) !== 0) waiting.add(call.origin);
         this.#fence.count(call, 1);
         link.send(call);
       } else if (downSince !== 0 && now >= givenUpAt) {
