@@ -1,4 +1,5 @@
 import type { Node } from "./node.ts";
+import { Rota } from "./rota.ts";
 import { FULL_WEIGHT, type ReplicaView, type ShardView } from "./topology.ts";
 
 /** A primary and its replicas. The object outlives a failover. */
@@ -7,9 +8,7 @@ export class Shard {
   replicas: Node[] = [];
   /** A replica must have caught up past this probe round, in which the shard's slots or primary last changed. */
   settledRound = -1;
-  /** Each node appears in proportion to its weight, evenly spaced. */
-  #wheel: Node[] = [];
-  #turn = 0;
+  readonly #rota = new Rota();
 
   constructor(
     public index: number,
@@ -18,20 +17,12 @@ export class Shard {
 
   /** Call after the nodes or their weights change. */
   weigh(): void {
-    const entries = [this.primary, ...this.replicas].map((node) => ({
-      node,
-      weight: node === this.primary ? FULL_WEIGHT : (node.view as ReplicaView).weight,
-    }));
-    const wheel: Node[] = [];
-    for (let step = 1; step <= FULL_WEIGHT; step++) {
-      for (const { node, weight } of entries) if ((step * weight) % FULL_WEIGHT < weight) wheel.push(node);
-    }
-    this.#wheel = wheel;
+    const weights = [FULL_WEIGHT, ...this.replicas.map((node) => (node.view as ReplicaView).weight)];
+    this.#rota.set([this.primary, ...this.replicas], weights);
   }
 
-  nextReader(): Node {
-    if (++this.#turn >= this.#wheel.length) this.#turn = 0;
-    return this.#wheel[this.#turn];
+  nextReader(client: object): Node {
+    return this.#rota.next(client);
   }
 
   /** Whether `node` may serve a read for a client whose last write here was answered in `writeRound`. */

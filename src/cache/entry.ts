@@ -16,6 +16,7 @@ export interface CachedKey {
 export interface Query {
   /** Of the database, the protocol and `request`. */
   hash: number;
+  commandId: number;
   database: number;
   backendDatabase: number;
   protocol: number;
@@ -52,8 +53,12 @@ export class Entry implements LruItem<Entry> {
     const { query } = this;
     const { request } = query;
     if (query.database !== database || query.protocol !== protocol || request.length !== end - start) return false;
-    for (let i = 0; i < request.length; i++) if (request[i] !== bytes[start + i]) return false;
-    return true;
+    // Every frame begins with `*` and ends with CRLF.
+    let differs = 0;
+    for (let i = 1, last = request.length - 2; i < last; i += 2) {
+      differs |= (request[i] ^ bytes[start + i]) | (request[i + 1] ^ bytes[start + i + 1]);
+    }
+    return differs === 0;
   }
 
   onChange(): void {

@@ -13,6 +13,7 @@ const CAPACITY = 100_000_000;
 const SHARDS = 16;
 /** A larger reply is served and not kept, so one cannot push out more than a hundredth of the cache. */
 const LARGEST_REPLY = CAPACITY / 100 + 64 * 1024;
+const LAST_HITS = 256;
 const SWEEP_MS = 250;
 
 /** What the caches of all workers share. */
@@ -26,12 +27,18 @@ export function allocateCacheMemory(): CacheMemory {
   return { versions: WriteVersions.allocate(), reads: Throttle.allocate(), bytes: Throttle.allocate() };
 }
 
+/** From a request's length and last bytes, which is where key names tend to differ. */
+function placeAmongHits(bytes: Buffer, start: number, end: number): number {
+  return (bytes[end - 3] + bytes[end - 4] * 11 + bytes[end - 5] * 53 + (end - start) * 7) & (LAST_HITS - 1);
+}
+
 /** One worker's replies to repeated reads. */
 export class QueryCache {
   readonly versions: WriteVersions;
   readonly #readThrottle: Throttle;
   readonly #byteThrottle: Throttle;
   readonly #shards = Array.from({ length: SHARDS }, () => new Lru<Entry>());
+  readonly #lastHits = new Array<Entry | null>(LAST_HITS).fill(null);
   readonly #settings: Settings;
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
@@ -54,13 +61,23 @@ export class QueryCache {
       .filter((entry) => entry.reply !== null && this.#isFresh(entry));
   }
 
+  /** A recent hit that answers this request too, found with no hashing. */
+  findAgain(database: number, protocol: number, bytes: Buffer, start: number, end: number): Entry | null {
+    const entry = this.#lastHits[placeAmongHits(bytes, start, end)];
+    if (entry === null || entry.reply === null || !entry.answers(database, protocol, bytes, start, end)) return null;
+    if (!this.#isFresh(entry)) return null;
+    this.#shardOf(entry.hash).touch(entry);
+    return entry;
+  }
+
   /** A fresh entry for the request, which may still be waiting for its reply. */
   find(hash: number, database: number, protocol: number, bytes: Buffer, start: number, end: number): Entry | null {
-    const shard = this.#shards[hash % SHARDS];
+    const shard = this.#shardOf(hash);
     const entry = shard.get(hash);
     if (entry === undefined) return null;
     if (entry.answers(database, protocol, bytes, start, end) && this.#isFresh(entry)) {
       shard.touch(entry);
+      this.#lastHits[placeAmongHits(bytes, start, end)] = entry;
       return entry;
     }
     this.drop(entry);
@@ -92,8 +109,9 @@ export class QueryCache {
     this.#counters.add(Count.cache_entries, -1);
     // Left alone, the collector would let several times the cache's size pile up first.
     entry.reply.release();
+    entry.reply = null;
     this.#droppedWeight += entry.weight;
-    if (this.#droppedWeight < CAPACITY / 2) return;
+    if (this.#droppedWeight < CAPACITY / 4) return;
     this.#droppedWeight = 0;
     Bun.gc(false);
   }
@@ -105,10 +123,14 @@ export class QueryCache {
     this.#byteThrottle.reset();
   }
 
+  get throttles(): boolean {
+    return this.#settings.query_cache_qps_limit > 0 || this.#settings.query_cache_bandwidth_limit > 0;
+  }
+
   /** Charges a hit to the limits and returns 0, or returns how many milliseconds it must wait. */
   throttle(replySize: number): number {
+    if (!this.throttles) return 0;
     const { query_cache_qps_limit: reads, query_cache_bandwidth_limit: bytes } = this.#settings;
-    if (reads === 0 && bytes === 0) return 0;
     const [readDelay, byteDelay] = [this.#readThrottle.delay, this.#byteThrottle.delay];
     if (readDelay > 0) this.#counters.add(Count.cache_qps_throttles_total);
     if (byteDelay > 0) this.#counters.add(Count.cache_bandwidth_throttles_total);
@@ -116,6 +138,10 @@ export class QueryCache {
     if (reads > 0) this.#readThrottle.spend(1, reads);
     if (bytes > 0) this.#byteThrottle.spend(replySize, bytes);
     return 0;
+  }
+
+  #shardOf(hash: number): Lru<Entry> {
+    return this.#shards[hash & (SHARDS - 1)];
   }
 
   #isFresh(entry: Entry): boolean {
@@ -161,14 +187,14 @@ export class QueryCache {
   }
 
   #admit(entry: Entry): void {
-    const shard = this.#shards[entry.hash % SHARDS];
+    const shard = this.#shardOf(entry.hash);
     while (shard.oldest !== null && shard.weight + entry.weight > CAPACITY / SHARDS) this.drop(shard.oldest);
     shard.add(entry);
     this.#counters.add(Count.cache_memory_bytes, entry.weight);
   }
 
   #remove(entry: Entry): boolean {
-    const removed = this.#shards[entry.hash % SHARDS].remove(entry);
+    const removed = this.#shardOf(entry.hash).remove(entry);
     if (removed) this.#counters.add(Count.cache_memory_bytes, -entry.weight);
     return removed;
   }

@@ -27,8 +27,9 @@ export class WriteVersions {
   /** Differs after any write to one of the keys. */
   stamp(keyHashes: number[]): number {
     const versions = this.#versions;
-    let sum = Atomics.load(versions, EVERYTHING);
-    for (let i = 0; i < keyHashes.length; i++) sum = (sum + Atomics.load(versions, keyHashes[i] & (BUCKETS - 1))) | 0;
+    // Plain loads are enough: between a write's answer and a read that knows of it lie two system calls.
+    let sum = versions[EVERYTHING];
+    for (let i = 0; i < keyHashes.length; i++) sum = (sum + versions[keyHashes[i] & (BUCKETS - 1)]) | 0;
     return sum;
   }
 }

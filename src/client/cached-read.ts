@@ -4,12 +4,14 @@ import type { Entry } from "../cache/entry.ts";
 import { hashBytes, hashKey } from "../cache/key-hash.ts";
 import type { Command } from "../commands/command.ts";
 import { Invocation } from "../commands/invocation.ts";
-import type { Plan, Policy } from "../commands/policy.ts";
+import { Access, type Plan, type Policy } from "../commands/policy.ts";
 import { OWNS_REPLY, Request } from "../commands/request.ts";
 import type { Session } from "../commands/session.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
 import { Count } from "../metrics/counters.ts";
+import type { Chunk } from "../resp/chunk.ts";
 import type { Frame } from "../resp/frame.ts";
+import { BY_REFERENCE } from "../resp/outbox.ts";
 import type { Reply } from "../resp/reply.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
@@ -24,6 +26,25 @@ export function countRead(session: Session, frame: Frame, keyCount: number): voi
     const index = keyCount + hotKeys.countdown;
     hotKeys.sample(session.database, frame.bytes, frame.offsets[2 * index], frame.offsets[2 * index + 1]);
   }
+}
+
+/**
+ * The shortest way, for a client with nothing in flight that repeats a recent hit. Equal bytes mean a read that was
+ * found cacheable before, so the command is not even looked up.
+ */
+export function repeatHit(queue: RequestQueue, frame: Frame): boolean {
+  const { session } = queue;
+  const { cache, counters, record } = session.proxy;
+  if (!queue.idle) return false;
+  const entry = cache.findAgain(session.database, session.protocol, frame.bytes, frame.start, frame.end);
+  if (entry === null || !session.plain || session.access < Access.read || record.state.conflict !== null) return false;
+  const { bytes } = entry.reply as Chunk;
+  if (session.watching || session.tracking || bytes.length >= BY_REFERENCE || cache.throttles) return false;
+  countRead(session, frame, entry.query.keyHashes.length);
+  counters.add(Count.cache_lookups_total);
+  counters.add(Count.cache_hits_total);
+  queue.answerWhileIdle(entry.query.commandId, bytes);
+  return true;
 }
 
 /** Returns what dispatch should, or null when the read must go to the backend as usual. */
@@ -88,7 +109,7 @@ function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
   const request = Buffer.copyBytesFrom(frame.bytes, frame.start, frame.end - frame.start);
   const keyHashes = keys.map((key) => hashKey(key.name));
   return proxy.cache.fill(
-    { hash, database, backendDatabase, protocol, request, keys, keyHashes },
+    { hash, commandId: command.id, database, backendDatabase, protocol, request, keys, keyHashes },
     async (): Promise<Reply> => {
       const { parts, merge } = (command.policy as Required<Policy>).plan(invocation) as Plan;
       // From the primary, and in no client's name: several may wait for it.

@@ -245,6 +245,12 @@ export class Client implements Connection, RequestQueue {
       this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
   }
 
+  answerWhileIdle(commandId: number, reply: Buffer): void {
+    this.session.lastCommandId = commandId;
+    this.#counters.countAnswer(commandId, 0);
+    this.#outbox.append(reply, 0, reply.length);
+  }
+
   #deliver(request: Request, reply: Reply): void {
     this.#first = request.nextOfClient;
     this.#inFlight--;

@@ -11,12 +11,13 @@ import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
 import { looksLikeHttp, policyOf, reject, rejectMalformed, vet } from "./admission.ts";
-import { countRead, noteWrite, readThroughCache } from "./cached-read.ts";
+import { countRead, noteWrite, readThroughCache, repeatHit } from "./cached-read.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
 export function dispatch(queue: RequestQueue, frame: Frame): boolean {
   const { session } = queue;
-  const { catalog, record } = session.proxy;
+  const { catalog, record, settings } = session.proxy;
+  if (settings.query_cache_enabled && repeatHit(queue, frame)) return true;
   const command = catalog.find(frame);
   const { count } = frame;
   if (

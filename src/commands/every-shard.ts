@@ -42,7 +42,7 @@ export async function readShard(
   args: Argument[],
   options = READ,
 ): Promise<Reply> {
-  const node = proxy.settings.read_write_splitting ? shard.nextReader() : shard.primary;
+  const node = proxy.settings.read_write_splitting ? shard.nextReader(session) : shard.primary;
   if (node !== shard.primary && session.mayReadFrom(node)) {
     proxy.counters.add(Count.replica_reads_total);
     const reply = await proxy.backend.callNode(node, args, options);

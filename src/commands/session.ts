@@ -202,7 +202,7 @@ export class Session {
       if ((flags & SCRIPT) === 0) return backend.router.send(call);
     }
     if ((flags & ANY_COPY) !== 0 && (settings.read_write_splitting || (flags & SCRIPT) !== 0)) {
-      const reader = backend.ownerOf(slot)?.shard.nextReader();
+      const reader = backend.ownerOf(slot)?.shard.nextReader(this);
       if (reader !== undefined && reader !== reader.shard.primary && this.mayReadFrom(reader)) {
         this.#readsAside = true;
         return backend.router.sendToReplica(call, reader);

@@ -34,7 +34,7 @@ export class Frame {
       if (digit < 0 || digit > 9 || at + 1 >= end || count > 1e8) return false;
       count = count * 10 + digit;
     }
-    if (bytes[at++] !== LF || count > maxCount || count > (end - at) / 6) return false;
+    if (bytes[at++] !== LF || count > maxCount || count * 6 > end - at) return false;
 
     const offsets = count * 2 <= USUAL_OFFSETS.length ? USUAL_OFFSETS : new Int32Array(count * 2);
     for (let i = 0; i < count; i++) {

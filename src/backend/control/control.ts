@@ -23,7 +23,7 @@ const REFRESH_GAP_MS = 20;
 /** Each node lists every node, so a refresh costs the square of their number. Large clusters are asked less often. */
 const PERIOD_PER_NODE_MS = 100;
 const GAP_PER_NODE_MS = 2;
-const PROBE_PERIOD_MS = 100;
+const PROBE_PERIOD_MS = 200;
 const IDLE_PROBE_PERIOD_MS = 1000;
 
 /** Knows the backend's layout and health. There is one, on the main thread, for all the workers. */

@@ -52,11 +52,8 @@ class ScriptCall extends Call implements RunningScript {
 function replicaFor({ proxy, access, watching }: Session, slot: number): Node | null {
   const shard = proxy.backend.ownerOf(slot)?.shard;
   if (!proxy.settings.readonly_lua_route_ronode_enable || access >= Access.write || watching || !shard) return null;
-  for (let turns = 0; turns < 2; turns++) {
-    const node = shard.nextReader();
-    if (node !== shard.primary && shard.canRead(node, -1)) return node;
-  }
-  return shard.replicas.find((node) => shard.canRead(node, -1)) ?? null;
+  const replicas = shard.replicas.filter((node) => shard.canRead(node, -1));
+  return replicas[Math.floor(Math.random() * replicas.length)] ?? null;
 }
 
 /** The flags that `session.admits` is asked about. */
