@@ -42,7 +42,7 @@ export class QueryCache {
   readonly #settings: Settings;
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
-  #droppedWeight = 0;
+  #evictedWeight = 0;
 
   constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
     this.versions = new WriteVersions(memory.versions);
@@ -110,10 +110,6 @@ export class QueryCache {
     // Left alone, the collector would let several times the cache's size pile up first.
     entry.reply.release();
     entry.reply = null;
-    this.#droppedWeight += entry.weight;
-    if (this.#droppedWeight < CAPACITY / 4) return;
-    this.#droppedWeight = 0;
-    Bun.gc(false);
   }
 
   /** Entries that were made under other rules must not be served under the new ones. */
@@ -188,7 +184,10 @@ export class QueryCache {
 
   #admit(entry: Entry): void {
     const shard = this.#shardOf(entry.hash);
-    while (shard.oldest !== null && shard.weight + entry.weight > CAPACITY / SHARDS) this.drop(shard.oldest);
+    while (shard.oldest !== null && shard.weight + entry.weight > CAPACITY / SHARDS) {
+      this.#evictedWeight += shard.oldest.weight;
+      this.drop(shard.oldest);
+    }
     shard.add(entry);
     this.#counters.add(Count.cache_memory_bytes, entry.weight);
   }
@@ -201,6 +200,11 @@ export class QueryCache {
 
   /** An entry that has gone unused for its whole life reaches the old end, so nothing stays for much longer. */
   #sweep(): void {
+    // Evicted entries are old, and the collector by itself lets the heap double before it looks at old objects.
+    if (this.#evictedWeight > CAPACITY / 2) {
+      this.#evictedWeight = 0;
+      Bun.gc(true);
+    }
     const now = performance.now();
     for (const shard of this.#shards)
       while (shard.oldest !== null && shard.oldest.expiresAt <= now) this.drop(shard.oldest);
