@@ -51,6 +51,22 @@ describe("a primary with three replicas", () => {
     for (const calls of await countCalls(group.nodes, "get", oneByOne)) expect(calls / 400).toBeWithin(0.23, 0.27);
   });
 
+  test("gives each node a quarter of a crowd's reads, which go to nodes in runs", async () => {
+    const crowd = await Promise.all(times(20, null).map(() => proxy.connect()));
+    let reads = 0;
+    const started = performance.now();
+    const load = async (client) => {
+      // Long enough for the runs to have grown with the rate.
+      while (reads < 20_000 || performance.now() < started + 600) {
+        reads += 4;
+        await client.pipeline(times(4, "GET k"));
+      }
+    };
+    const calls = await countCalls(group.nodes, "get", () => Promise.all(crowd.map(load)));
+    for (const client of crowd) client.socket.destroy();
+    for (const count of calls) expect(count / reads).toBeWithin(0.23, 0.27);
+  });
+
   test.each([
     ["mget", "MGET k other"],
     ["dbsize", "DBSIZE"],
