@@ -4,18 +4,36 @@ import type { Node } from "./node.ts";
 const WINDOW_MICROS = 200_000;
 /** A run is at most this part of the last window's reads, a few milliseconds' worth, so slow reads still spread. */
 const RUN_SHARE = 1 / 64;
-/** Nor is one client's pipeline kept on a node for longer, so that its own reads spread evenly too. */
+/** After this many reads in a row from one client, the rest are dealt one by one, so that its own spread evenly too. */
 const MOST_OF_ONE_CLIENT = 8;
+
+/** How many reads each node has had, over its weight. */
+class Ledger {
+  readonly #served: number[];
+  #current = 0;
+
+  constructor(readonly weights: number[]) {
+    this.#served = weights.map((weight) => (weight > 0 ? 0 : Number.POSITIVE_INFINITY));
+  }
+
+  /** Charges `reads` to the node that it gave last, and gives the one that is now furthest behind its share. */
+  next(reads: number): number {
+    const served = this.#served;
+    served[this.#current] += reads / this.weights[this.#current];
+    for (let node = 0; node < served.length; node++) if (served[node] < served[this.#current]) this.#current = node;
+    return this.#current;
+  }
+}
 
 /**
  * Shares reads out over nodes by weight. Under load, the reads of one turn go to one node in a run, since every node
- * that is asked costs a write and a read of its own. Each run goes to the node that is furthest behind its share.
+ * that is asked costs a write and a read of its own.
  */
 export class Rota {
   #nodes: Node[] = [];
-  #weights: number[] = [];
-  /** By node: its reads so far, over its weight. */
-  #served: number[] = [];
+  #runs = new Ledger([]);
+  /** Kept apart, or a lone client would have to make up for the last run of a crowd. */
+  #singles = new Ledger([]);
   #current = 0;
   #run = 0;
   #longestRun = 1;
@@ -25,31 +43,30 @@ export class Rota {
   #windowStart = 0;
   #windowReads = 0;
 
+  /** The first node must have a weight. */
   set(nodes: Node[], weights: number[]): void {
     this.#nodes = nodes;
-    if (Bun.deepEquals(weights, this.#weights)) return;
-    this.#weights = weights;
-    this.#served = weights.map((weight) => (weight > 0 ? 0 : Number.POSITIVE_INFINITY));
+    if (Bun.deepEquals(weights, this.#runs.weights)) return;
+    this.#runs = new Ledger(weights);
+    this.#singles = new Ledger(weights);
     this.#current = this.#run = 0;
   }
 
   next(client: object): Node {
-    const turn = turnMicros();
-    this.#ofClient = client === this.#client ? this.#ofClient + 1 : 1;
+    if (client !== this.#client) this.#ofClient = 0;
     this.#client = client;
-    if (turn !== this.#turn || this.#run >= this.#longestRun || this.#ofClient > MOST_OF_ONE_CLIENT)
-      this.#beginRun(turn);
+    if (this.#ofClient === MOST_OF_ONE_CLIENT) return this.#nodes[this.#singles.next(1)];
+    this.#ofClient++;
+    const turn = turnMicros();
+    if (turn !== this.#turn || this.#run >= this.#longestRun) this.#beginRun(turn);
     this.#run++;
     return this.#nodes[this.#current];
   }
 
   #beginRun(turn: number): void {
-    const served = this.#served;
-    served[this.#current] += this.#run / this.#weights[this.#current];
-    for (let node = 0; node < served.length; node++) if (served[node] < served[this.#current]) this.#current = node;
+    this.#current = this.#runs.next(this.#run);
     this.#windowReads += this.#run;
     this.#run = 0;
-    this.#ofClient = 1;
     this.#turn = turn;
     const elapsed = (turn - this.#windowStart) >>> 0;
     if (elapsed < WINDOW_MICROS) return;
