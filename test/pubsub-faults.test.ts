@@ -200,6 +200,8 @@ test("PUBLISH waits for a first subscriber whose link is still being opened, on 
   relay.hold();
   reader.send("SUBSCRIBE", "result");
   await until(async () => (await observer.info("proxy")).pubsub_clients === 1);
+  // The gauge rises partway through SUBSCRIBE. This needs an answer from its worker, which has then begun to subscribe.
+  await observer.call("CLIENT", "LIST");
   const publishing = Promise.all(writers.map((writer) => writer.call("PUBLISH", "result", "x")));
   await until(async () => (await observer.call("CLIENT", "LIST")).match(/cmd=publish/g)?.length === writers.length);
   relay.release();
