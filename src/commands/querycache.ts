@@ -3,6 +3,7 @@ import { currentRanking } from "../cache/hot-ranking.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
 import { array, error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
+import { every } from "../threads/beat.ts";
 import { Topic } from "../threads/topic.ts";
 import { noPermission } from "./accounts.ts";
 import type { Invocation } from "./invocation.ts";
@@ -33,11 +34,11 @@ class Rates {
   constructor(counters: Counters) {
     this.#counters = counters;
     this.#snapshots = [this.#snapshot()];
-    setInterval(() => {
+    every(SNAPSHOT_MS, () => {
       const now = this.#snapshot();
       if (now.lookups > this.#snapshots[this.#snapshots.length - 1].lookups) this.#hitRate = this.current().hitRate;
       if (this.#snapshots.push(now) > SNAPSHOTS) this.#snapshots.shift();
-    }, SNAPSHOT_MS);
+    });
   }
 
   current(): { stores: number; lookups: number; hitRate: number } {

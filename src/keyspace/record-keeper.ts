@@ -2,10 +2,12 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Control } from "../backend/control/control.ts";
 import type { Settings } from "../config/parameters.ts";
 import { log } from "../metrics/log.ts";
+import { every } from "../threads/beat.ts";
 import { type Layout, Mapping } from "./mapping.ts";
 import {
   conflictWith,
   displaced,
+  formatRecord,
   isEmptyRange,
   isTransparent,
   RecordError,
@@ -16,7 +18,7 @@ import {
   UnreadableRecord,
 } from "./record.ts";
 import { decideLayout, type Start, type StartOptions } from "./record-start.ts";
-import { isDenied, NOTICE_MS, POLL_MS, updateRecord } from "./record-store.ts";
+import { isDenied, NOTICE_MS, POLL_MS, readRecordText, updateRecord } from "./record-store.ts";
 import { survey } from "./record-survey.ts";
 import { RECORD_SLOT } from "./stored-names.ts";
 
@@ -35,12 +37,15 @@ export class RecordKeeper {
   readonly #closing = new AbortController();
   /** The last one seen, which is what goes back when it vanishes: a stale proxy must not bring back its own layout. */
   #record: StoredRecord;
+  /** The text of a record that calls for nothing more. */
+  #settledText: string | undefined;
   /** Databases to add to the record. */
   readonly #noted = new Set<number>();
   #onChange: (state: RecordState) => void = () => {};
   #running: Promise<unknown> = Promise.resolve();
   #queued: Promise<RecordState> | null = null;
   #recounting = false;
+  #pollFails = false;
   #checkedLayout: Layout;
 
   /**
@@ -90,7 +95,7 @@ export class RecordKeeper {
   /** Polls the record, which also keeps it from looking idle to the backend's eviction. */
   watch(onChange: (state: RecordState) => void): void {
     this.#onChange = onChange;
-    if (!isTransparent(this.layout)) void this.#poll();
+    if (!isTransparent(this.layout)) every(POLL_MS, () => this.#poll(), this.#closing.signal);
   }
 
   /** Comes before the first write to a prefixed database. Rejects when the note could not be made. */
@@ -124,21 +129,19 @@ export class RecordKeeper {
   }
 
   async #poll(): Promise<void> {
-    let failing = false;
-    while (await sleep(POLL_MS, true, { signal: this.#closing.signal }).catch(() => false)) {
-      try {
-        await this.refresh();
-        failing = false;
-      } catch (error) {
-        if (!failing) this.#warn(error as Error, "cannot check the backend's record of the key mapping");
-        failing = true;
-      }
+    try {
+      await this.refresh();
+      this.#pollFails = false;
+    } catch (error) {
+      if (!this.#pollFails) this.#warn(error as Error, "cannot check the backend's record of the key mapping");
+      this.#pollFails = true;
     }
   }
 
   async #synchronize(): Promise<RecordState> {
     let vanished = false;
     try {
+      if (this.#noted.size === 0 && (await readRecordText(this.#control)) === this.#settledText) return this.state;
       const record = await updateRecord(this.#control, async (current) => {
         vanished = current === null;
         if (vanished && (await this.#recordWasRetired())) return null;
@@ -168,6 +171,7 @@ export class RecordKeeper {
 
   #adopt(record: StoredRecord): void {
     this.#record = record;
+    this.#settledText = formatRecord(record);
     const databasesInUse = sortedNumbers(record.databasesInUse, this.state.databasesInUse);
     this.#publish({ databasesInUse, conflict: conflictWith(record, this.layout) });
     if (record.hold === null && !sameLayout(record.layout, this.#checkedLayout))
@@ -175,6 +179,7 @@ export class RecordKeeper {
   }
 
   #refuseEverything(reason: string): void {
+    this.#settledText = undefined;
     this.#publish({ ...this.state, conflict: { reason, everything: true, pins: [], databases: [] } });
   }
 
@@ -218,6 +223,7 @@ export class RecordKeeper {
       });
     } catch (error) {
       this.#checkedLayout = this.layout;
+      this.#settledText = undefined;
       this.#warn(error as Error, "could not check for keys written while the key mapping changed");
     }
   }

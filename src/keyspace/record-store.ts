@@ -34,13 +34,13 @@ async function call(control: Control, verb: string, args: (string | number)[]): 
   }
 }
 
-async function readText(control: Control): Promise<string | null> {
+export async function readRecordText(control: Control): Promise<string | null> {
   const reply = (await call(control, "read", ["GET", RECORD_KEY])) as Buffer | null;
   return reply === null ? null : reply.toString("latin1");
 }
 
 export async function readRecord(control: Control): Promise<StoredRecord | null> {
-  const text = await readText(control);
+  const text = await readRecordText(control);
   return text === null ? null : parseRecord(text);
 }
 
@@ -50,7 +50,7 @@ export async function updateRecord<Next extends StoredRecord | null>(
   change: (current: StoredRecord | null) => Next | Promise<Next>,
 ): Promise<Next> {
   for (;;) {
-    const text = await readText(control);
+    const text = await readRecordText(control);
     const current = text === null ? null : parseRecord(text);
     const next = await change(current);
     const nextText = next && formatRecord(next);

@@ -69,6 +69,11 @@ export function parseClusterNodes(text: string, askedAt: Address): ClusterView |
   return myself && { askedAt, myself, lines };
 }
 
+/** The reply without the times of pings and pongs, which are all that changes while a cluster is at rest. */
+export function withoutHeartbeats(text: string): string {
+  return text.replace(/ \d+ \d+ (?=\d+ (?:dis)?connected)/g, " ");
+}
+
 export function hasSlots(view: ClusterView): boolean {
   return view.lines.values().some((line) => line.slots.length > 0);
 }

@@ -1,8 +1,8 @@
 import { addressOf, type NodeView } from "../topology.ts";
 import { ClusterMap, type Member } from "./cluster-map.ts";
-import { type ClusterView, hasSlots, parseClusterNodes, sharesNode } from "./cluster-nodes.ts";
+import { type ClusterView, hasSlots, parseClusterNodes, sharesNode, withoutHeartbeats } from "./cluster-nodes.ts";
 import type { Address } from "./connection.ts";
-import { askAll, type Peer, type Peers, problemsOf } from "./peer.ts";
+import { askAll, type Peer, type Peers, problemsOf, type Question } from "./peer.ts";
 import { keepShardOrder, type UnnamedShard } from "./shard-order.ts";
 import { SetupError, type ShardLayout, type Source } from "./source.ts";
 
@@ -10,6 +10,8 @@ const NAMING_TTL_MS = 30_000;
 
 /** How the cluster wants clients to reach its nodes: its `cluster-preferred-endpoint-type`. */
 type Naming = { by: "ip" | "hostname" } | { by: "port"; host: string };
+
+const clusterNodes: Question<unknown> = (redis) => redis.cluster("NODES");
 
 /** A Redis Cluster. Every node is asked, since only a node itself tells which slots it is migrating. */
 export class ClusterSource implements Source {
@@ -20,6 +22,9 @@ export class ClusterSource implements Source {
   #naming: Naming = { by: "ip" };
   #namingRead = { at: Number.NEGATIVE_INFINITY, hostnames: "" };
   #shardsNamed = 0;
+  /** Set while every node answers, and the same answers have led to the same layout twice. */
+  #atRest: Peer[] | undefined;
+  #lastHeard = "";
 
   constructor(peers: Peers, seeds: Address[]) {
     this.#peers = peers;
@@ -27,20 +32,40 @@ export class ClusterSource implements Source {
   }
 
   async refresh(): Promise<void> {
-    const asked = new Set<Peer>();
+    const peers = this.#atRest ?? this.#peersAt(this.#addresses());
+    const answers = await askAll(peers, clusterNodes);
+    const heard = gistOf(answers);
+    const repeated = heard === this.#lastHeard && answers.size === peers.length;
+    this.#lastHeard = heard;
+    if (repeated && this.#atRest && performance.now() - this.#namingRead.at < NAMING_TTL_MS) return;
+
+    this.#atRest = undefined;
+    const before = this.shards;
+    const asked = new Set(peers);
+    await this.#merge(answers, asked);
+    const shards = this.#layOut();
+    if (!shards.some(({ slots }) => slots.length > 0)) throw new Error("the cluster has no slot assigned");
+    this.shards = keepShardOrder(before, shards, () => `shard-${this.#shardsNamed++}`);
+    if (repeated && asked.size === peers.length && Bun.deepEquals(before, this.shards)) this.#atRest = peers;
+  }
+
+  /** Also asks the nodes that the answers lead to, and adds them to `asked`. */
+  async #merge(answers: Map<Peer, unknown>, asked: Set<Peer>): Promise<void> {
     const views: ClusterView[] = [];
-    const gather = async (addresses: Address[]): Promise<boolean> => {
-      const peers = addresses.map((address) => this.#peers.at(address)).filter((peer) => !asked.has(peer));
-      for (const peer of peers) asked.add(peer);
-      const answers = await askAll(peers, (redis) => redis.cluster("NODES"));
-      for (const [peer, text] of answers) {
+    const take = (texts: Map<Peer, unknown>): boolean => {
+      for (const [peer, text] of texts) {
         const view = parseClusterNodes(String(text), peer.address);
         if (view && !views.some(({ myself }) => myself.id === view.myself.id)) views.push(view);
       }
-      return answers.size > 0;
+      return texts.size > 0;
+    };
+    const gather = async (addresses: Address[]): Promise<boolean> => {
+      const peers = this.#peersAt(addresses).filter((peer) => !asked.has(peer));
+      for (const peer of peers) asked.add(peer);
+      return take(await askAll(peers, clusterNodes));
     };
 
-    await gather(this.#addresses());
+    take(answers);
     if (!views.some(hasSlots)) await gather(this.#seeds);
     if (views.length === 0) throw new Error(problemsOf([...asked]));
     if (this.shards.length === 0) checkOneCluster(views);
@@ -48,10 +73,10 @@ export class ClusterSource implements Source {
     await this.#readNaming(views.find(hasSlots));
     // Nodes that are new, or at a new address.
     if (await gather(this.#addresses())) this.#map.merge(views);
+  }
 
-    const shards = this.#layOut();
-    if (!shards.some(({ slots }) => slots.length > 0)) throw new Error("the cluster has no slot assigned");
-    this.shards = keepShardOrder(this.shards, shards, () => `shard-${this.#shardsNamed++}`);
+  #peersAt(addresses: Address[]): Peer[] {
+    return [...new Set(addresses.map((address) => this.#peers.at(address)))];
   }
 
   #located(): Member[] {
@@ -118,6 +143,15 @@ export class ClusterSource implements Source {
     const aliases = [...new Set(hosts)].map((host) => `${host}:${member.port}`);
     return this.#peers.at(address).view(id, aliases);
   }
+}
+
+/** All that a layout is made from. */
+function gistOf(answers: Map<Peer, unknown>): string {
+  let gist = "";
+  for (const [{ name, identity }, text] of answers) {
+    gist += `${name} ${identity.run_id} ${identity.maxclients} ${withoutHeartbeats(String(text))}`;
+  }
+  return gist;
 }
 
 function checkOneCluster(views: ClusterView[]): void {

@@ -4,6 +4,7 @@ import { type BackendTarget, parseBackends } from "../../config/backend-url.ts";
 import type { Settings } from "../../config/parameters.ts";
 import { backendTls, type TlsOptions } from "../../config/tls.ts";
 import { log } from "../../metrics/log.ts";
+import { every } from "../../threads/beat.ts";
 import type { NodeView, Topology } from "../topology.ts";
 import { Caller } from "./caller.ts";
 import { logChanges } from "./changes.ts";
@@ -91,8 +92,14 @@ export class Control {
   /** Starts the periodic refresh and the health probes. Calls back whenever the topology or health changed. */
   watch(onChange: (topology: Topology) => void): void {
     if (this.#watchers.push(onChange) > 1) return;
-    void this.#refreshPeriodically();
-    void this.#probePeriodically();
+    const { signal } = this.#closing;
+    const refreshPeriod = (): number => Math.max(REFRESH_PERIOD_MS, PERIOD_PER_NODE_MS * this.#nodeCount());
+    every(refreshPeriod, () => this.refresh(), signal);
+    every(
+      () => this.#probePeriod(),
+      () => this.#probe(),
+      signal,
+    );
   }
 
   /** A caller during one refresh waits for the next, so the answer is never older than the question. Never rejects. */
@@ -182,9 +189,10 @@ export class Control {
   async #refreshAfter(previous: Promise<unknown>): Promise<Topology> {
     await previous;
     const gap = Math.max(REFRESH_GAP_MS, GAP_PER_NODE_MS * this.#nodeCount());
-    const open = await this.#sleep(this.#refreshedAt + gap - performance.now());
+    const early = this.#refreshedAt + gap - performance.now();
+    if (early > 0) await this.#sleep(early);
     this.#nextRefresh = undefined;
-    if (!open) return this.topology;
+    if (this.#closing.signal.aborted) return this.topology;
     const started = performance.now();
     try {
       await this.#source?.refresh();
@@ -197,26 +205,21 @@ export class Control {
     return this.topology;
   }
 
-  async #refreshPeriodically(): Promise<void> {
-    const untilDue = (): number =>
-      this.#refreshedAt + Math.max(REFRESH_PERIOD_MS, PERIOD_PER_NODE_MS * this.#nodeCount()) - performance.now();
-    while (await this.#sleep(untilDue())) if (untilDue() <= 0) await this.refresh();
+  #probePeriod(): number {
+    const { read_write_splitting, readonly_lua_route_ronode_enable } = this.#settings;
+    return read_write_splitting || readonly_lua_route_ronode_enable ? PROBE_PERIOD_MS : IDLE_PROBE_PERIOD_MS;
   }
 
-  async #probePeriodically(): Promise<void> {
-    const period = (): number => {
-      const { read_write_splitting, readonly_lua_route_ronode_enable } = this.#settings;
-      return read_write_splitting || readonly_lua_route_ronode_enable ? PROBE_PERIOD_MS : IDLE_PROBE_PERIOD_MS;
-    };
-    while (await this.#sleep(period())) {
-      if (await this.#health.probe(this.#layout)) void this.refresh();
-      this.#publish();
-    }
+  async #probe(): Promise<void> {
+    if (!this.#hasReplicas()) return;
+    if (await this.#health.probe(this.#layout)) void this.refresh();
+    this.#publish();
   }
 
   #publish(): void {
     if (this.#source === undefined || this.#closing.signal.aborted) return;
     const layout = this.#source.shards;
+    if (layout === this.#layout && !this.#hasReplicas()) return;
     const changed = !Bun.deepEquals(layout, this.#layout);
     if (changed && this.topology.version > 0) logChanges(this.#layout, layout);
     this.#layout = layout;
@@ -224,6 +227,10 @@ export class Control {
     if (Bun.deepEquals(shards, this.topology.shards)) return;
     this.topology = { version: this.topology.version + Number(changed), cluster: this.facts.cluster, shards };
     for (const watcher of this.#watchers) watcher(this.topology);
+  }
+
+  #hasReplicas(): boolean {
+    return this.#layout.some(({ replicas }) => replicas.length > 0);
   }
 
   #nodeCount(): number {
@@ -238,6 +245,6 @@ export class Control {
 
   /** Resolves to false, at once, when closed. */
   #sleep(ms: number): Promise<boolean> {
-    return pause(Math.max(1, ms), true, { signal: this.#closing.signal }).catch(() => false);
+    return pause(ms, true, { signal: this.#closing.signal }).catch(() => false);
   }
 }

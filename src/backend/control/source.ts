@@ -7,7 +7,7 @@ export interface ShardLayout extends Omit<ShardView, "replicas"> {
 
 /** Finds out how one kind of backend is laid out. */
 export interface Source {
-  /** Empty until the backend has been found. After that it keeps the last layout that could be routed by. */
+  /** Empty until the backend has been found, then the last layout that could be routed by. Never changed in place. */
   readonly shards: ShardLayout[];
   /** Throws the reason when it learns nothing. Never called while an earlier call runs. */
   refresh(): Promise<void>;

@@ -14,6 +14,7 @@ import {
 import { compileGlob } from "../../keyspace/glob.ts";
 import { ErrorReply, error, map, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { every } from "../../threads/beat.ts";
 import { Topic } from "../../threads/topic.ts";
 import { SYNTAX_ERROR } from "../errors.ts";
 import {
@@ -175,6 +176,6 @@ export const configCommands: Family = {
       proxy.facts.maxBulkLength = limit;
     });
     // A shard that is down, or that forbids CONFIG, leaves the limit as it was.
-    if (proxy.workerIndex === 0) setInterval(() => followBulkLimit(proxy.backend).catch(() => {}), BULK_LIMIT_POLL_MS);
+    if (proxy.workerIndex === 0) every(BULK_LIMIT_POLL_MS, () => followBulkLimit(proxy.backend).catch(() => {}));
   },
 };
