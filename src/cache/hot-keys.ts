@@ -1,8 +1,10 @@
 import type { Settings } from "../config/parameters.ts";
 import type { Mapping } from "../keyspace/mapping.ts";
-import { type KeyRate, type RankedKey, reportRates, WINDOW_MS } from "./hot-ranking.ts";
+import { currentHotKeys, type KeyRate, recentRates } from "./hot-ranking.ts";
 import { hashBytes, hashKey } from "./key-hash.ts";
 
+const WINDOW_MS = 500;
+const MOST_REPORTED = 512;
 const CELLS = 4096;
 const SLOT_GROUPS = 1024;
 const MAX_GAP = 64;
@@ -18,12 +20,13 @@ const LONGEST_KEY = 1024;
 export class HotKeys {
   /** Reads until the next sample. The caller counts it down. */
   countdown = 1;
-  /** Over all workers, hottest first. */
-  ranking: RankedKey[] = [];
   readonly #slots = new Uint8Array(SLOT_GROUPS);
   #hot = new Set<number>();
   #gap = 1;
-  #windowStart = performance.now();
+  /** Null while nothing is read and nothing is left to forget, so that an idle worker has no timer. */
+  #windowStart: number | null = null;
+  /** The last two windows, each at half its rates. */
+  #windows: [KeyRate[], KeyRate[]] = [[], []];
   readonly #holders = new Int32Array(CELLS);
   readonly #votes = new Int32Array(CELLS);
   readonly #samples = new Int32Array(CELLS);
@@ -34,8 +37,7 @@ export class HotKeys {
   constructor(settings: Settings, mapping: Mapping) {
     this.#settings = settings;
     this.#mapping = mapping;
-    this.#startWindow();
-    setInterval(() => this.#report(), WINDOW_MS);
+    recentRates.serve(() => this.#windows.flat());
   }
 
   /** False when the slot has no hot key, which spares most reads a hash. */
@@ -49,6 +51,7 @@ export class HotKeys {
   }
 
   sample(database: number, bytes: Buffer, start: number, end: number): void {
+    if (this.#windowStart === null) this.#startWindow();
     // A fixed gap would always land on the same key of a repeating pattern.
     this.countdown += 1 + Math.floor(Math.random() * (2 * this.#gap - 1));
     if (end - start > LONGEST_KEY) return;
@@ -69,17 +72,24 @@ export class HotKeys {
     const fitting = Math.min(MAX_GAP, Math.max(1, Math.floor(hotkey_threshold / SAMPLES_AT_THRESHOLD)));
     this.#gap = query_cache_enabled ? fitting : MAX_GAP;
     this.#windowStart = performance.now();
-    this.#names.clear();
-    for (const cells of [this.#holders, this.#votes, this.#samples]) cells.fill(0);
+    setTimeout((start) => this.#endWindow(start), WINDOW_MS, this.#windowStart);
   }
 
-  async #report(): Promise<void> {
-    const perSample = (this.#gap * 1000) / (performance.now() - this.#windowStart);
+  #endWindow(start: number): void {
+    const perSample = (this.#gap * 1000) / (performance.now() - start) / 2;
     const rates = Array.from(this.#names, ([cell, name]) => ({ ...name, rate: this.#samples[cell] * perSample }));
+    this.#windows = [this.#windows[1], rates.sort((a, b) => b.rate - a.rate).slice(0, MOST_REPORTED)];
+    this.#names.clear();
+    for (const cells of [this.#holders, this.#votes, this.#samples]) cells.fill(0);
+    this.#windowStart = null;
+    if (this.#hot.size === 0 && this.#windows.every((window) => window.length === 0)) return;
     this.#startWindow();
-    if (rates.length === 0 && this.ranking.length === 0) return;
-    this.ranking = await reportRates.askMain(rates.sort((a, b) => b.rate - a.rate).slice(0, 512));
-    const hot = this.ranking.filter((ranked) => ranked.hot);
+    const { query_cache_enabled, query_cache_mode } = this.#settings;
+    if (query_cache_enabled && query_cache_mode === 0) void currentHotKeys.askMain().then((hot) => this.#adopt(hot));
+    else if (this.#hot.size > 0) this.#adopt([]);
+  }
+
+  #adopt(hot: KeyRate[]): void {
     this.#hot = new Set(hot.map(({ database, key }) => hashKey(key) ^ database));
     this.#slots.fill(0);
     for (const { database, key } of hot)

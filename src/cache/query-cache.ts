@@ -6,6 +6,7 @@ import type { Reply } from "../resp/reply.ts";
 import { turnMillis } from "../resp/turn.ts";
 import { Entry, type Query } from "./entry.ts";
 import { Lru } from "./lru.ts";
+import { Rates } from "./rates.ts";
 import { Throttle } from "./throttle.ts";
 import { WriteVersions } from "./write-versions.ts";
 
@@ -35,6 +36,7 @@ function placeAmongHits(bytes: Buffer, start: number, end: number): number {
 /** One worker's replies to repeated reads. */
 export class QueryCache {
   readonly versions: WriteVersions;
+  readonly rates: Rates;
   readonly #readThrottle: Throttle;
   readonly #byteThrottle: Throttle;
   readonly #shards = Array.from({ length: SHARDS }, () => new Lru<Entry>());
@@ -43,6 +45,7 @@ export class QueryCache {
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
   #evictedWeight = 0;
+  #sweeper: Timer | null = null;
 
   constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
     this.versions = new WriteVersions(memory.versions);
@@ -51,7 +54,8 @@ export class QueryCache {
     this.#settings = settings;
     this.#keyWatch = keyWatch;
     this.#counters = counters;
-    setInterval(() => this.#sweep(), SWEEP_MS);
+    this.rates = new Rates(counters);
+    this.#sweepWhileEnabled();
   }
 
   /** Those that hold a reply which may still be served. */
@@ -117,6 +121,7 @@ export class QueryCache {
     for (const shard of this.#shards) while (shard.oldest !== null) this.drop(shard.oldest);
     this.#readThrottle.reset();
     this.#byteThrottle.reset();
+    this.#sweepWhileEnabled();
   }
 
   get throttles(): boolean {
@@ -198,8 +203,17 @@ export class QueryCache {
     return removed;
   }
 
+  #sweepWhileEnabled(): void {
+    const enabled = this.#settings.query_cache_enabled;
+    if (enabled === (this.#sweeper !== null)) return;
+    if (this.#sweeper !== null) clearInterval(this.#sweeper);
+    this.#sweeper = enabled ? setInterval(() => this.#sweep(), SWEEP_MS) : null;
+    this.rates.restart();
+  }
+
   /** An entry that has gone unused for its whole life reaches the old end, so nothing stays for much longer. */
   #sweep(): void {
+    this.rates.advance();
     // Evicted entries are old, and the collector by itself lets the heap double before it looks at old objects.
     if (this.#evictedWeight > CAPACITY / 2) {
       this.#evictedWeight = 0;

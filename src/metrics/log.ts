@@ -1,5 +1,4 @@
-import { isatty } from "node:tty";
-import pino from "pino";
+import type pino from "pino";
 
 const STDERR = 2;
 const MAX_UNWRITTEN_BYTES = 1024 * 1024;
@@ -19,20 +18,40 @@ function readable(json: string): string {
   return `${escapeControls(`${clock} ${String(level).toUpperCase().padEnd(5)} ${msg}${details.join("")}`)}\n`;
 }
 
-const stderr = pino.destination({ fd: STDERR, sync: true, maxLength: MAX_UNWRITTEN_BYTES });
-// A full disk or a closed terminal loses log lines; it must not stop the proxy.
-stderr.on("error", () => {});
+function openLog(): pino.Logger {
+  const create: typeof pino = require("pino");
+  const stderr = create.destination({ fd: STDERR, sync: true, maxLength: MAX_UNWRITTEN_BYTES });
+  // A full disk or a closed terminal loses log lines; it must not stop the proxy.
+  stderr.on("error", () => {});
+  return create(
+    {
+      base: null,
+      timestamp: create.stdTimeFunctions.isoTime,
+      formatters: { level: (level) => ({ level }) },
+      hooks: process.getBuiltinModule("node:tty").isatty(STDERR) ? { streamWrite: readable } : {},
+    },
+    stderr,
+  );
+}
 
-/** Each thread has its own, and sets its own level. */
-export const log = pino(
-  {
-    base: null,
-    timestamp: pino.stdTimeFunctions.isoTime,
-    formatters: { level: (level) => ({ level }) },
-    hooks: isatty(STDERR) ? { streamWrite: readable } : {},
-  },
-  stderr,
-);
+let logger: pino.Logger | undefined;
+
+function writerOf(level: pino.Level): (detailsOrMessage: object | string, message?: string) => void {
+  return (...line) => {
+    logger ??= openLog();
+    logger.level = log.level;
+    logger[level](...line);
+  };
+}
+
+/** Each thread has its own, and sets its own level. Its first line loads the library: most workers never write one. */
+export const log = {
+  level: "info" as pino.LevelWithSilent,
+  debug: writerOf("debug"),
+  info: writerOf("info"),
+  warn: writerOf("warn"),
+  error: writerOf("error"),
+};
 
 const MAX_THROTTLED_KEYS = 1024;
 const SWEEP_INTERVAL_MS = 1000;
