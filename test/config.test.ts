@@ -5,7 +5,8 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { version } from "../package.json";
 import { parseBackends } from "../src/config/backend-url.ts";
-import { ConfigError, loadSettings } from "../src/config/load.ts";
+import { ConfigError } from "../src/config/config-error.ts";
+import { loadSettings } from "../src/config/load.ts";
 import {
   defaultSettings,
   describeDefault,
@@ -14,7 +15,6 @@ import {
   formatValue,
   parameters,
   parseValue,
-  runtimeSettings,
 } from "../src/config/parameters.ts";
 import { backendTls, listenerTls } from "../src/config/tls.ts";
 
@@ -101,6 +101,11 @@ describe("sources", () => {
     [`port = 1\nsentinel_password = ${SECRET}`, ":2: Invalid TOML"],
     [`sentinel_password = "${SECRET}"\nport 1`, ":2: Invalid TOML"],
     [`port = "redis://:${SECRET}@host"`, ":1: port must be"],
+    ["port = 1\rworkers = 2\r", "not with CR alone"],
+    ["port = 1\r\nworkers =\u00a02\r\n", "no-break or invisible space"],
+    [`sentinel_password = \u201c${SECRET}\u201d`, "curly quotes"],
+    ["port = 1\r\nworkers 2\r\n", "lines look like"],
+    ["port = 7\nmetrics_port = 7", "metrics_port and port are both 7"],
     [Buffer.from("\ufeffport = 1", "utf16le"), "not UTF-8"],
   ])("a mistake in the file is named with its line (%#)", (toml, message) => {
     expect(refusal(() => loadFile(toml))).toContain(message);
@@ -145,9 +150,9 @@ describe("values", () => {
     const settings = defaultSettings();
     const live = parameters.filter((row) => row.runtime);
     const readBack = live.map((row) => [row.name, parseValue(row, formatValue(row, settings))]);
-    expect(Object.fromEntries(readBack)).toEqual(runtimeSettings(settings));
-    expect(runtimeSettings(settings)).toHaveProperty("query_cache_enabled");
-    expect(runtimeSettings(settings)).not.toHaveProperty("pin");
+    expect(readBack).toEqual(live.map(({ name }) => [name, settings[name]]));
+    expect(Object.fromEntries(readBack)).toHaveProperty("query_cache_enabled");
+    expect(Object.fromEntries(readBack)).not.toHaveProperty("pin");
   });
 
   test("no parameter shows a password", () => {
@@ -188,6 +193,7 @@ describe("accounts", () => {
     ['role = "admin"\npassword = 1234', ":3: accounts.a.password must be text"],
     ['role = "admin"\npassword_file = "empty.txt"', "has an empty password"],
     ['role = "admin"\npassword_file = "absent.txt"', "cannot read accounts.a.password_file"],
+    [`role = "admin"\npassword_file = "${SECRET}"`, "cannot read accounts.a.password_file"],
     [`role = "admin"\npasword = "${SECRET}"`, ":3: accounts.a.pasword is unknown"],
     [`role = "admin"\npassword = "${SECRET}"\nport = 1`, ":4: accounts.a.port is a parameter: move it above"],
   ])("a faulty account is refused (%#)", (body, message) => {
@@ -243,11 +249,14 @@ describe("backend URLs", () => {
 });
 
 describe("TLS", () => {
-  const [cert, key, otherKey] = ["cert.pem", "key.pem", "other.pem"].map((name) => join(folder, name));
+  const [cert, key, otherKey, cutShort] = ["cert.pem", "key.pem", "other.pem", "cut.pem"].map((name) =>
+    join(folder, name),
+  );
 
   beforeAll(async () => {
     await Bun.$`openssl req -x509 -newkey ed25519 -nodes -subj /CN=localhost -keyout ${key} -out ${cert}`.quiet();
     await Bun.$`openssl genpkey -algorithm ed25519 -out ${otherKey}`.quiet();
+    write("cut.pem", readFileSync(cert, "utf8").repeat(2).slice(0, -100));
   });
 
   test("it is off unless asked for, and verifies by default", () => {
@@ -273,6 +282,10 @@ describe("TLS", () => {
     [{ tls_ca_file: cert }, "needs tls_cert_file"],
     [{ tls_cert_file: `${cert}.absent`, tls_key_file: key }, "cannot read tls_cert_file"],
     [{ tls_cert_file: cert, tls_key_file: `-----BEGIN\n${SECRET}` }, "cannot read tls_key_file"],
+    [{ tls_cert_file: cert, tls_key_file: SECRET }, "cannot read tls_key_file"],
+    [{ tls_cert_file: `-----BEGIN PRIVATE KEY----- ${SECRET}`, tls_key_file: key }, "cannot read tls_cert_file"],
+    [{ tls_cert_file: cutShort, tls_key_file: key }, "cut short or damaged in its certificate 2"],
+    [{ tls_cert_file: cert, tls_key_file: key, tls_ca_file: cutShort }, "cut short or damaged in its certificate 2"],
     [{ tls_cert_file: key, tls_key_file: cert }, "holds no PEM certificate"],
     [{ tls_cert_file: cert, tls_key_file: otherKey }, "is not the key of"],
     [{ backend_tls_ca_file: cert }, "use rediss://"],
@@ -299,6 +312,8 @@ describe("the command line", () => {
     [[], "slotless demo"],
     [[`--bakend=redis://:${SECRET}@host`], "unknown option '--bakend'"],
     [[`redis://:${SECRET}@host`], "its own --backend"],
+    [["--password", SECRET], "password goes in its URL"],
+    [["serve"], "serving takes no command"],
     [["migrate", "--pin", "--dry-run"], "--pin needs a value"],
     [["--query-cache-enabled"], "--query-cache-enabled <0|1>"],
   ])("%j is a usage error of one line", (args, message) => {

@@ -119,6 +119,8 @@ test("SIGHUP renews the certificate for new clients and new workers, and a broke
   await using proxy = await startSecure(parameters, undefined, { command, env: { CRASH_FILE } });
   using old = await proxy.connect();
 
+  await Bun.write(files.cert, (await Bun.file(ours.cert).text()).repeat(2).slice(0, -100));
+  expect(await hangUp(proxy)).toMatch(/tls_cert_file .* is cut short/);
   copyFileSync(strangers.cert, files.cert);
   expect(await hangUp(proxy)).toContain("tls_key_file is not the key of tls_cert_file");
   expect(await proxy.call("PING")).toBe("PONG");
@@ -134,6 +136,38 @@ test("SIGHUP renews the certificate for new clients and new workers, and a broke
   await Promise.all([old.closed, renewed.closed]);
   using replaced = await until(() => proxy.connect({ tls }).catch(() => undefined));
   expect(await replaced.call("PING")).toBe("PONG");
+});
+
+test("check gives a certificate's end, and fails one that has expired", async () => {
+  const expired = join(backend.sandbox.folder, "expired.crt");
+  await Bun.$`openssl x509 -in ${ours.cert} -signkey ${ours.key} -days 0 -out ${expired}`.quiet();
+  const check = (cert) =>
+    runCli(["check", ...flags({ backend: backend.url, tls_cert_file: cert, tls_key_file: ours.key })]);
+  expect(await Promise.all([ours.cert, expired].map(check))).toMatchObject([
+    { status: 0, stdout: expect.stringMatching(/^ok +tls_cert_file +valid until 2/m) },
+    { status: 1, stdout: expect.stringMatching(/^FAIL +tls_cert_file +expired at 2/m) },
+  ]);
+});
+
+test("import copies from a source with its own authority into a plaintext backend, and names each mistake", async () => {
+  await using source = await startStandalone({ tls: ours });
+  await source.call("SET", "imported", "over TLS");
+  const run = (url, ...more) => runCli(["import", url, "--backend", backend.url, ...more]);
+  const mistakes = await Promise.all([
+    run(source.url),
+    run(source.url.replace("rediss", "redis")),
+    run(source.url, "--cacert", ours.key),
+    run(backend.url.replace("redis", "rediss")),
+  ]);
+  expect(mistakes.map(({ stderr }) => stderr)).toEqual(
+    ["its authority in --cacert", "use rediss://", "holds no PEM certificate", "use redis://"].map((advice) =>
+      expect.stringContaining(advice),
+    ),
+  );
+
+  await source.call("CONFIG", "SET", "tls-auth-clients", "yes");
+  expect((await run(source.url, "--cacert", ours.ca, "--cert", ours.cert, "--key", ours.key)).status).toBe(0);
+  expect(await backend.call("GET", "imported")).toBe("over TLS");
 });
 
 test("no client that connects while the certificate is renewed is lost", async () => {

@@ -1,11 +1,14 @@
 // Making sure that the addresses for clients are free, before the workers listen on them.
 import { lstatSync, rmSync } from "node:fs";
 import type { Settings } from "../config/parameters.ts";
+import { listenFailure } from "./listen-failure.ts";
 
 const IGNORING = { data() {} };
 
 /** Workers share the port, and so would a second process, in silence. Binding it to find out would drop a client. */
 export async function requireFreePort({ bind, port }: Settings): Promise<void> {
+  // First, or an address of another machine would be asked about its port.
+  pickPort(bind);
   if (port === 0) return;
   const socket = await Bun.connect({ hostname: bind, port, socket: IGNORING }).catch(() => null);
   socket?.terminate();
@@ -14,8 +17,12 @@ export async function requireFreePort({ bind, port }: Settings): Promise<void> {
 
 /** Port 0 would give each worker a different one. */
 export function pickPort(hostname: string): number {
-  using listener = Bun.listen({ hostname, port: 0, socket: IGNORING });
-  return listener.port;
+  try {
+    using listener = Bun.listen({ hostname, port: 0, socket: IGNORING });
+    return listener.port;
+  } catch (cause) {
+    throw new Error(`cannot listen: ${listenFailure(cause)} (bind must be an address of this machine)`);
+  }
 }
 
 /** Removes a socket that a killed process or a crashed worker left, and nothing else. */

@@ -3,6 +3,8 @@ import { Control } from "../backend/control/control.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
 import { addressOf, type NodeView } from "../backend/topology.ts";
 import type { Settings } from "../config/parameters.ts";
+import { firstCertificate } from "../config/pem.ts";
+import { backendTls, listenerTls } from "../config/tls.ts";
 import { RecordKeeper } from "../keyspace/record-keeper.ts";
 import { escapeControls } from "../metrics/log.ts";
 import { columns } from "./columns.ts";
@@ -19,6 +21,17 @@ async function attempt(subject: string, step: () => Promise<string>): Promise<Fi
   } catch (cause) {
     return { subject, text: (cause as Error).message, failed: true };
   }
+}
+
+function checkCertificates(settings: Settings): Promise<Finding>[] {
+  const shown = { tls_cert_file: listenerTls(settings)?.cert, backend_tls_cert_file: backendTls(settings)?.cert };
+  const judge = async (pem: string): Promise<string> => {
+    const { validFromDate: from, validToDate: to } = firstCertificate(pem);
+    if (Date.now() < from.getTime()) throw new Error(`not valid before ${from.toISOString()}`);
+    if (Date.now() > to.getTime()) throw new Error(`expired at ${to.toISOString()}`);
+    return `valid until ${to.toISOString()}`;
+  };
+  return Object.entries(shown).flatMap(([name, pem]) => (pem === undefined ? [] : [attempt(name, () => judge(pem))]));
 }
 
 function checkNodes(control: Control): Promise<Finding>[] {
@@ -53,6 +66,7 @@ export async function check(settings: Settings): Promise<void> {
   const { cluster, server, version } = control.facts;
   const findings: Finding[] = await Promise.all([
     { subject: "configuration", text: "valid", failed: false },
+    ...checkCertificates(settings),
     { subject: "backend", text: `${server} ${version}, ${cluster ? "cluster" : "standalone"}`, failed: false },
     ...checkNodes(control),
     ...(cluster ? [attempt("slots", () => checkSlots(control))] : []),

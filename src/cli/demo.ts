@@ -1,5 +1,7 @@
 import { dirname, join, relative } from "node:path";
-import { ConfigError, loadSettings } from "../config/load.ts";
+import { addressOf } from "../backend/topology.ts";
+import { ConfigError } from "../config/config-error.ts";
+import { loadSettings } from "../config/load.ts";
 import { defaultSettings, type Settings } from "../config/parameters.ts";
 import { formCluster } from "./local/cluster.ts";
 import { freePort, isFree } from "./local/free-port.ts";
@@ -78,7 +80,7 @@ function welcome({ bind, port }: Settings, shardPorts: number[], replicas: numbe
   const each = replicas > 0 ? `, each with ${replicas} ${replicas === 1 ? "replica" : "replicas"}` : "";
   return [
     "",
-    `Slotless is serving redis://${bind.includes(":") ? `[${bind}]` : bind}:${port}`,
+    `Slotless is serving redis://${addressOf({ host: bind, port })}`,
     `Behind it is a cluster of ${SHARDS} shards${each} (ports ${shardPorts.join(", ")}). In another terminal, try:`,
     "",
     ...examples.map(([command, point]) => `  ${prefix} ${command.padEnd(24)} # ${point}`),

@@ -14,6 +14,7 @@ import {
   type StoredKey,
   scanServer,
 } from "../keyspace/record-survey.ts";
+import type { CertificateFlags } from "./server-url.ts";
 import { Copier, type Outcome, type Transfer } from "./transfer/copier.ts";
 import { keysText, withProgress } from "./transfer/progress.ts";
 import { GONE, NO_EXPIRY } from "./transfer/remote-key.ts";
@@ -21,19 +22,23 @@ import { clockOffset, Source } from "./transfer/source.ts";
 import { Target } from "./transfer/target.ts";
 import { EXPIRY_TOLERANCE_MS } from "./transfer/values.ts";
 
-export async function importFrom(settings: Settings, url: string, { replace }: { replace: boolean }): Promise<void> {
+export async function importFrom(
+  settings: Settings,
+  url: string,
+  flags: CertificateFlags & { replace: boolean },
+): Promise<void> {
   using cleanup = new DisposableStack();
-  const source = cleanup.adopt(new Source(url, settings), (opened) => opened.close());
+  using source = new Source(url, flags, settings);
   const control = cleanup.adopt(await Control.connect(settings, { wait: false }), (opened) => opened.close());
   const [{ primary }] = control.topology.shards;
   await source.connect(await clockOffset(control.connection(primary)));
   await refuseCopyOntoItself(source, control);
   const keeper = cleanup.adopt(await RecordKeeper.open(control, settings, { wait: false }), (opened) => opened.close());
-  const target = cleanup.adopt(new Target(control, settings), (opened) => opened.close());
+  using target = new Target(control, settings);
   await target.dropDrafts();
 
   const job = new Import(source, target, keeper);
-  const { copied, replaced, present, gone } = await job.copy(new Copier(replace));
+  const { copied, replaced, present, gone } = await job.copy(new Copier(flags.replace));
   console.log(
     `Copied ${keysText(copied + replaced)} (${replaced} replaced); ${present} already there; ${gone} expired or deleted meanwhile.`,
   );

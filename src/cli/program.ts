@@ -1,7 +1,8 @@
 import { Command, CommanderError, Option } from "commander";
 import { description, version } from "../../package.json";
+import { ConfigError } from "../config/config-error.ts";
 import { integer } from "../config/kinds.ts";
-import { ConfigError, loadSettings, serviceLinkVariables } from "../config/load.ts";
+import { loadSettings, serviceLinkVariables } from "../config/load.ts";
 import { describeDefault, flagOf, namesOf, type Parameter, parameters, type Settings } from "../config/parameters.ts";
 import { escapeControls, log } from "../metrics/log.ts";
 
@@ -15,6 +16,7 @@ export async function runProgram(argv: string[]): Promise<void> {
   } catch (error) {
     // Commander also throws once it has printed the help or the version.
     if (error instanceof CommanderError && error.exitCode === 0) return;
+    if (error instanceof CommanderError && error.code === "commander.help") process.exit(USAGE);
     console.error(`slotless: ${escapeControls(messageOf(error).replace(/\s*\n\s*/g, " "))}`);
     process.exit(error instanceof CommanderError || error instanceof ConfigError ? USAGE : FAILURE);
   }
@@ -23,7 +25,9 @@ export async function runProgram(argv: string[]): Promise<void> {
 function messageOf(error: unknown): string {
   if (!(error instanceof CommanderError)) return error instanceof Error ? error.message : String(error);
   // Commander quotes an unknown option whole, and its value may be a password.
-  return error.message.replace(/^error: /, "").replace(/^(unknown option '(?:--[\w-]*|-.)).*'/s, "$1'");
+  const message = error.message.replace(/^error: /, "").replace(/^(unknown option '(?:--[\w-]*|-.)).*'/s, "$1'");
+  if (!/^unknown option '(-a|--(user|pass|password|requirepass|auth))'/.test(message)) return message;
+  return `${message.split("\n")[0]}: a server's password goes in its URL, and clients' accounts go in the config file`;
 }
 
 function buildProgram(): Command {
@@ -75,14 +79,10 @@ function buildProgram(): Command {
       await check(settings());
     });
 
-  program
-    .command("top")
+  withCertificateFlags(program.command("top"), "the proxy")
     .description("watch a running proxy")
     .argument("[url]", "the proxy", "redis://127.0.0.1:6379")
     .option("--once", "print one view and exit", false)
-    .option("--cacert <path>", "the authority that signs the proxy's certificate")
-    .option("--cert <path>", "a client certificate to show to the proxy")
-    .option("--key <path>", "the private key of --cert")
     .action(async (url, given) => {
       const [stray] = Object.keys(flags());
       if (stray) throw new ConfigError(`top does not take ${flagOf(stray)}: name the proxy as redis://host:port`);
@@ -100,14 +100,13 @@ function buildProgram(): Command {
       await migrate(settings(), { dryRun, replace });
     });
 
-  program
-    .command("import")
+  withCertificateFlags(program.command("import"), "the source")
     .description("copy every database of a standalone Redis into the backend")
     .argument("<url>", "the server to copy from")
     .option("--replace", "overwrite a key that is in the way", false)
-    .action(async (url, { replace }) => {
+    .action(async (url, given) => {
       const { importFrom } = await import("./import.ts");
-      await importFrom(settings(), url, { replace });
+      await importFrom(settings(), url, given);
     });
 
   // Set last, or the subcommands would inherit it.
@@ -118,7 +117,7 @@ function buildProgram(): Command {
       if (program.args.length > 0) {
         const names = program.commands.map((command) => command.name()).join(", ");
         throw new ConfigError(
-          `unexpected argument: the commands are ${names}, and each backend URL follows its own --backend`,
+          `unexpected argument: serving takes no command, the commands are ${names}, and each backend URL follows its own --backend`,
         );
       }
       const { serve } = await import("./serve.ts");
@@ -127,6 +126,13 @@ function buildProgram(): Command {
       await proxy?.stopped;
       process.exit(0);
     });
+}
+
+function withCertificateFlags(command: Command, server: string): Command {
+  return command
+    .option("--cacert <path>", `the authority that signs ${server}'s certificate`)
+    .option("--cert <path>", `a client certificate to show to ${server}`)
+    .option("--key <path>", "the private key of --cert");
 }
 
 function noteIgnoredVariables(): void {

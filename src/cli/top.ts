@@ -2,10 +2,9 @@
 import { styleText } from "node:util";
 import { Connection } from "../backend/control/connection.ts";
 import { addressOf } from "../backend/topology.ts";
-import { parseUrl } from "../config/backend-url.ts";
-import { ConfigError } from "../config/config-error.ts";
-import { readText } from "../config/read-text.ts";
+import { withTlsAdvice } from "../config/tls-advice.ts";
 import { escapeControls } from "../metrics/log.ts";
+import { type CertificateFlags, parseServer } from "./server-url.ts";
 import { type Sample, takeSample } from "./top-sample.ts";
 import { type Line, view } from "./top-view.ts";
 
@@ -19,34 +18,32 @@ const CLEAR_BELOW = "\x1b[J";
 /** In raw mode, Ctrl-C and Ctrl-D arrive as text. */
 const QUIT_KEYS = ["q", "Q", "\x03", "\x04"];
 
-export interface TopOptions {
-  once: boolean;
-  cacert?: string;
-  cert?: string;
-  key?: string;
-}
+/** The proxy that is watched. */
+class Watched {
+  readonly address: string;
+  readonly #connection: Connection;
+  readonly #tls: boolean;
 
-function connect(url: string, { cacert, cert, key }: TopOptions): { proxy: Connection; address: string } {
-  const { seeds, sentinelName, username, password, tls } = parseUrl(url, "the proxy's URL");
-  if (sentinelName !== null) throw new ConfigError("top watches one proxy: name it as redis://host:port");
-  if (!tls && (cacert ?? cert ?? key) !== undefined) throw new ConfigError("certificates need a rediss:// URL");
-  if ((cert === undefined) !== (key === undefined)) throw new ConfigError("--cert and --key go together");
-  const pem = { ca: cacert && readText(cacert, "--cacert"), cert: cert && readText(cert, "--cert") };
-  const access = {
-    username,
-    password: password || process.env.REDISCLI_AUTH,
-    tls: tls ? { ...pem, key: key && readText(key, "--key") } : undefined,
-  };
-  return { proxy: new Connection(seeds[0], access, SILENCE_MS), address: addressOf(seeds[0]) };
-}
+  constructor(url: string, flags: CertificateFlags) {
+    const { seed, login } = parseServer(url, "the proxy's URL", flags);
+    const password = login.password || process.env.REDISCLI_AUTH;
+    this.address = addressOf(seed);
+    this.#connection = new Connection(seed, { ...login, password }, SILENCE_MS);
+    this.#tls = login.tls !== undefined;
+  }
 
-async function read(proxy: Connection, address: string): Promise<Sample> {
-  const sample = await takeSample(proxy).catch(({ message }: Error) => {
-    const hint = message.startsWith("NOAUTH") ? " Give the password in the URL, or in REDISCLI_AUTH." : "";
-    throw new Error(`cannot read ${address}: ${message}${hint}`);
-  });
-  if (sample === null) throw new Error(`${address} is not a Slotless proxy`);
-  return sample;
+  async read(): Promise<Sample> {
+    const sample = await takeSample(this.#connection).catch(({ message }: Error) => {
+      const hint = message.startsWith("NOAUTH") ? " Give the password in the URL, or in REDISCLI_AUTH." : "";
+      throw new Error(`cannot read ${this.address}: ${withTlsAdvice(message, this.#tls, "--cacert")}${hint}`);
+    });
+    if (sample === null) throw new Error(`${this.address} is not a Slotless proxy`);
+    return sample;
+  }
+
+  [Symbol.dispose](): void {
+    this.#connection.retire();
+  }
 }
 
 function draw(lines: Line[]): void {
@@ -70,7 +67,8 @@ function takeOverTerminal(): void {
 }
 
 /** Runs until the user quits. A proxy that goes away is tried again each period. */
-async function watch(proxy: Connection, address: string, first: Sample): Promise<never> {
+async function watch(proxy: Watched, first: Sample): Promise<never> {
+  const { address } = proxy;
   let before: Sample | null = first;
   let lines = (): Line[] => [{ text: `Slotless  ${address}`, style: "bold" }];
   takeOverTerminal();
@@ -79,7 +77,7 @@ async function watch(proxy: Connection, address: string, first: Sample): Promise
     draw(lines());
     await Bun.sleep(PERIOD_MS);
     try {
-      const [earlier, now]: [Sample | null, Sample] = [before, await read(proxy, address)];
+      const [earlier, now]: [Sample | null, Sample] = [before, await proxy.read()];
       // After a gap the counters may be another process's, so rates start afresh.
       if (earlier !== null)
         lines = () => view(address, earlier, now, process.stdout.columns || 80, process.stdout.rows || 24);
@@ -96,12 +94,11 @@ async function watch(proxy: Connection, address: string, first: Sample): Promise
   }
 }
 
-export async function top(url: string, options: TopOptions): Promise<void> {
-  const { proxy, address } = connect(url, options);
-  const first = await read(proxy, address);
-  if (!options.once && process.stdout.isTTY) return watch(proxy, address, first);
+export async function top(url: string, options: CertificateFlags & { once: boolean }): Promise<void> {
+  using proxy = new Watched(url, options);
+  const first = await proxy.read();
+  if (!options.once && process.stdout.isTTY) return await watch(proxy, first);
   await Bun.sleep(PERIOD_MS);
-  const lines = view(address, first, await read(proxy, address), Infinity, Infinity);
+  const lines = view(proxy.address, first, await proxy.read(), Infinity, Infinity);
   console.log(lines.map(({ text }) => escapeControls(text)).join("\n"));
-  proxy.retire();
 }

@@ -50,8 +50,9 @@ function readAccount(file: ConfigFile, name: string, table: unknown): Account {
   if ([password, digest, passwordFile].filter((source) => source !== undefined).length !== 1) {
     fail("needs exactly one of password, password_sha256 and password_file");
   }
+  const label = `accounts.${name}.password_file`;
   const fromFile =
-    passwordFile && readText(file.resolve(passwordFile), `accounts.${name}.password_file`).replace(/[\r\n]+$/, "");
+    passwordFile && readText({ path: file.resolve(passwordFile), label, secret: true }).replace(/[\r\n]+$/, "");
   const passwordSha256 = digest?.toLowerCase() ?? sha256(password ?? fromFile ?? "");
   if (passwordSha256 === sha256("")) fail("has an empty password");
   return { name, passwordSha256, role };

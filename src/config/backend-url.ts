@@ -36,7 +36,7 @@ export function parseBackends(urls: string[]): BackendTarget {
   const [first] = targets;
   if (first === undefined) {
     throw new ConfigError(
-      "no backend: give --backend redis://host:port, or run `slotless demo` to try a local cluster",
+      "no backend: give --backend redis://host:port or `backend` in the config file, or run `slotless demo` to try a local cluster",
     );
   }
   for (const [index, target] of targets.entries()) {
@@ -98,8 +98,7 @@ export function parseUrl(url: string, label: string): BackendTarget {
     form === "sentinel"
       ? decode(segments.shift() || fail("needs the primary's name, as in redis+sentinel://host:port/name"))
       : null;
-  if (segments.length > 0 && segments.join("/") !== "0")
-    fail("may name no database but 0: clients choose theirs with SELECT");
+  if (segments.length > 0 && segments.join("/") !== "0") fail("may name no database but 0: all of them are used");
   return {
     ...common,
     sentinelName,

@@ -15,8 +15,6 @@ import {
 } from "./parameters.ts";
 import { backendTls, listenerTls } from "./tls.ts";
 
-export { ConfigError };
-
 type Environment = Record<string, string | undefined>;
 
 /** A parameter as one source gives it. The label is what errors call it: its flag, variable, or line and key. */
@@ -116,6 +114,14 @@ export function checkTogether(settings: Settings): void {
   const beyond = settings.pin_database.find((database) => database >= settings.databases);
   if (beyond !== undefined) {
     throw new ConfigError(`pin_database must be below databases (${settings.databases}), not ${beyond}`);
+  }
+
+  if (
+    settings.metrics_port !== 0 &&
+    settings.metrics_port === settings.port &&
+    settings.metrics_bind === settings.bind
+  ) {
+    throw new ConfigError(`metrics_port and port are both ${settings.port}: give the metrics a port of their own`);
   }
 
   const isLoopback = /^(127(\.\d+){3}|::1|localhost)$/.test(settings.bind);

@@ -170,8 +170,3 @@ export function describeDefault({ kind, default: value }: Parameter): string {
   const spellings = [`${value / GB}gb`, `${value / MB}mb`, `${value / 1000}s`];
   return spellings.find((spelling) => !spelling.includes(".") && kind.parse(spelling) === value) ?? String(value);
 }
-
-/** The parameters that can change while the proxy runs. */
-export function runtimeSettings(settings: Settings): Partial<Settings> {
-  return Object.fromEntries(parameters.filter(({ runtime }) => runtime).map(({ name }) => [name, settings[name]]));
-}

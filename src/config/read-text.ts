@@ -1,13 +1,25 @@
 import { readFileSync } from "node:fs";
 import { ConfigError } from "./config-error.ts";
 
-/** The file's text, without a BOM. Errors call the file `label`. */
-export function readText(file: string, label: string): string {
+/** A file that the operator named. Errors call it `label`. */
+export interface NamedFile {
+  path: string;
+  label: string;
+  /** It holds a key or a password, which may have been pasted in place of its path. */
+  secret?: boolean;
+}
+
+/** What a URL with its password, or a PEM text with its key, has and a path seldom does. */
+const PASTED = /[\n@]|-----|[^/]{256}/;
+
+/** The file's text, without a BOM. */
+export function readText({ path, label, secret }: NamedFile): string {
   try {
-    return new TextDecoder("utf-8", { fatal: true }).decode(readFileSync(file));
+    return new TextDecoder("utf-8", { fatal: true }).decode(readFileSync(path));
   } catch (error) {
-    // The system's message repeats the path, which may be a key or a password pasted in place of one.
+    // The rest of the system's message repeats the path.
     const cause = error instanceof TypeError ? "it is not UTF-8 text" : (error as Error).message.split(",")[0];
-    throw new ConfigError(`cannot read ${label}${/[\n@]/.test(file) ? "" : ` ${file}`}: ${cause}`);
+    const hidden = secret || PASTED.test(path);
+    throw new ConfigError(`cannot read ${label}${hidden ? "" : ` ${path}`}: ${cause}`);
   }
 }

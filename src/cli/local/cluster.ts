@@ -1,10 +1,9 @@
 import { randomBytes } from "node:crypto";
 import { join } from "node:path";
+import { SLOT_COUNT } from "../../backend/slot.ts";
 import { freePort } from "./free-port.ts";
 import type { LocalServer } from "./server.ts";
 import { until } from "./until.ts";
-
-const SLOTS = 16384;
 
 export interface LocalShard<Server extends LocalServer = LocalServer> {
   primary: Server;
@@ -13,7 +12,7 @@ export interface LocalShard<Server extends LocalServer = LocalServer> {
 
 /** Starts the servers as one cluster, with the slots split as redis-cli splits them. */
 export async function formCluster(shards: LocalShard[]): Promise<void> {
-  const firstSlot = (index: number) => Math.round((index * SLOTS) / shards.length);
+  const firstSlot = (index: number) => Math.round((index * SLOT_COUNT) / shards.length);
   const servers = shards.flatMap(({ primary, replicas }) => [primary, ...replicas]);
   await Promise.all([
     ...shards.map(({ primary }, i) => startPrimary(primary, `${firstSlot(i)}-${firstSlot(i + 1) - 1}`, i + 1)),

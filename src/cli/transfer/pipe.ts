@@ -3,20 +3,15 @@
 import { type Call, CommandCall, NO_SLOT } from "../../backend/call.ts";
 import { type Destination, Link, type LinkOwner } from "../../backend/link.ts";
 import { addressOf } from "../../backend/topology.ts";
-import type { TlsOptions } from "../../config/tls.ts";
 import { allocateCounters, Counters } from "../../metrics/counters.ts";
 import { type Argument, encodeCommand } from "../../resp/frame.ts";
 import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-
-export interface Login {
-  username: string;
-  password: string;
-  tls: TlsOptions | undefined;
-}
+import type { Login } from "../server-url.ts";
 
 const SWEEP_MS = 1000;
-const SILENCE_MS = 60_000;
+/** How long a server may owe a reply, which can be for a large value, without sending a byte. */
+export const SILENCE_MS = 60_000;
 
 function decode(reply: Reply): unknown {
   if (reply.isNull) return null;

@@ -2,17 +2,15 @@ import type { Redis } from "ioredis";
 import { type Address, Connection } from "../../backend/control/connection.ts";
 import { readInfo } from "../../backend/control/info.ts";
 import { addressOf } from "../../backend/topology.ts";
-import { parseBackends } from "../../config/backend-url.ts";
-import { ConfigError } from "../../config/config-error.ts";
 import type { Settings } from "../../config/parameters.ts";
-import { readText } from "../../config/read-text.ts";
+import { backendTls } from "../../config/tls.ts";
+import { withTlsAdvice } from "../../config/tls-advice.ts";
 import { isDenied } from "../../keyspace/record-store.ts";
 import type { StoredKey } from "../../keyspace/record-survey.ts";
 import type { Argument } from "../../resp/frame.ts";
-import { type Login, Pipe } from "./pipe.ts";
+import { type CertificateFlags, type Login, parseServer } from "../server-url.ts";
+import { Pipe, SILENCE_MS } from "./pipe.ts";
 import { askFieldExpiries, type RemoteKey } from "./remote-key.ts";
-
-const SILENCE_MS = 60_000;
 
 /** Clocks closer than this count as one, so that expiries are copied to the millisecond. */
 const CLOCK_TOLERANCE_MS = 1000;
@@ -20,20 +18,6 @@ const CLOCK_TOLERANCE_MS = 1000;
 export async function clockOffset(server: Redis): Promise<number> {
   const [seconds, microseconds] = (await server.time()).map(Number);
   return Math.round(seconds * 1000 + microseconds / 1000) - Date.now();
-}
-
-function parseSource(url: string) {
-  let target: ReturnType<typeof parseBackends>;
-  try {
-    target = parseBackends([url]);
-  } catch (error) {
-    const problem = (error as Error).message.replace("the backend URL", "the URL to import from");
-    throw new ConfigError(problem.replace("clients choose theirs with SELECT", "every database is copied"));
-  }
-  if (target.sentinelName !== null || target.seeds.length > 1) {
-    throw new ConfigError("the URL to import from must name one server, as in redis://host:port");
-  }
-  return target;
 }
 
 /** The standalone server that an import reads. It is never written to. */
@@ -49,16 +33,11 @@ export class Source {
   #localShift = 0;
   #sourceShift = 0;
 
-  constructor(url: string, settings: Settings) {
-    const { seeds, username, password, tls } = parseSource(url);
-    const caFile = settings.backend_tls_ca_file;
-    const ca = caFile === "" ? undefined : readText(caFile, "backend_tls_ca_file");
-    [this.#seed] = seeds;
-    this.#login = {
-      username,
-      password,
-      tls: tls ? { ca, rejectUnauthorized: settings.backend_tls_verify } : undefined,
-    };
+  constructor(url: string, flags: CertificateFlags, settings: Settings) {
+    const trust = { ca: backendTls(settings)?.ca, rejectUnauthorized: settings.backend_tls_verify };
+    const { seed, login } = parseServer(url, "the URL to import from", flags, trust);
+    this.#seed = seed;
+    this.#login = login;
     this.address = addressOf(this.#seed);
   }
 
@@ -67,9 +46,10 @@ export class Source {
   }
 
   database(index: number): Connection {
-    const connection = this.#connections.get(index) ?? new Connection(this.#seed, this.#login, SILENCE_MS, index);
-    this.#connections.set(index, connection);
-    return connection;
+    return this.#connections.getOrInsertComputed(
+      index,
+      () => new Connection(this.#seed, this.#login, SILENCE_MS, index),
+    );
   }
 
   /** `backendOffset` is the `clockOffset` of the backend. */
@@ -81,7 +61,8 @@ export class Source {
       this.#localShift = backendOffset;
       this.#sourceShift = Math.abs(shift) < CLOCK_TOLERANCE_MS ? 0 : shift;
     } catch (error) {
-      throw new Error(`cannot read from ${this.address}: ${(error as Error).message}`);
+      const cause = withTlsAdvice((error as Error).message, this.#login.tls !== undefined, "--cacert");
+      throw new Error(`cannot read from ${this.address}: ${cause}`);
     }
     if ((await readInfo(this.server, "cluster")).cluster_enabled === "1") {
       throw new Error(
@@ -101,8 +82,7 @@ export class Source {
   }
 
   key({ backendDatabase, stored }: StoredKey): RemoteKey {
-    const pipe = this.#pipes.get(backendDatabase) ?? new Pipe(this.#seed, this.#login, backendDatabase);
-    this.#pipes.set(backendDatabase, pipe);
+    const pipe = this.#pipes.getOrInsertComputed(backendDatabase, (index) => new Pipe(this.#seed, this.#login, index));
     const shifted = (time: number, shift: number): number => (time < 0 ? time : time + shift);
     const key: RemoteKey = {
       call: <Reply>(command: string, args: Argument[] = []) =>
@@ -117,7 +97,7 @@ export class Source {
     return key;
   }
 
-  close(): void {
+  [Symbol.dispose](): void {
     for (const connection of this.#connections.values()) connection.retire();
     for (const pipe of this.#pipes.values()) pipe.close();
   }

@@ -7,7 +7,8 @@ import { backendTls } from "../../config/tls.ts";
 import { type StoredKey, scanBackend } from "../../keyspace/record-survey.ts";
 import { MARKER, reservedKey } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
-import { type Login, Pipe } from "./pipe.ts";
+import type { Login } from "../server-url.ts";
+import { Pipe } from "./pipe.ts";
 import { askFieldExpiries, type RemoteKey, repliesWith } from "./remote-key.ts";
 
 /** The command did not run, and may on another node or a little later. */
@@ -56,7 +57,7 @@ export class Target {
     );
   }
 
-  close(): void {
+  [Symbol.dispose](): void {
     for (const pipe of this.#pipes.values()) pipe.close();
   }
 
@@ -72,8 +73,7 @@ export class Target {
     const owner = this.#owners[slot];
     if (owner === undefined) return undefined;
     const id = `${database} ${owner.address}`;
-    if (!this.#pipes.has(id)) this.#pipes.set(id, new Pipe(owner.node, this.#login, database));
-    return this.#pipes.get(id);
+    return this.#pipes.getOrInsertComputed(id, () => new Pipe(owner.node, this.#login, database));
   }
 }
 
