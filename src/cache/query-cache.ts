@@ -4,6 +4,7 @@ import { Count, type Counters } from "../metrics/counters.ts";
 import { Chunk } from "../resp/chunk.ts";
 import type { Reply } from "../resp/reply.ts";
 import { turnMillis } from "../resp/turn.ts";
+import { every } from "../threads/beat.ts";
 import { Entry, type Query } from "./entry.ts";
 import { Lru } from "./lru.ts";
 import { Rates } from "./rates.ts";
@@ -45,7 +46,7 @@ export class QueryCache {
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
   #evictedWeight = 0;
-  #sweeper: Timer | null = null;
+  #sweeper: AbortController | null = null;
 
   constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
     this.versions = new WriteVersions(memory.versions);
@@ -206,8 +207,9 @@ export class QueryCache {
   #sweepWhileEnabled(): void {
     const enabled = this.#settings.query_cache_enabled;
     if (enabled === (this.#sweeper !== null)) return;
-    if (this.#sweeper !== null) clearInterval(this.#sweeper);
-    this.#sweeper = enabled ? setInterval(() => this.#sweep(), SWEEP_MS) : null;
+    this.#sweeper?.abort();
+    this.#sweeper = enabled ? new AbortController() : null;
+    if (this.#sweeper !== null) every(SWEEP_MS, () => this.#sweep(), this.#sweeper.signal);
     this.rates.restart();
   }
 
