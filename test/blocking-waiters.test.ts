@@ -1,7 +1,8 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
 import { FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
-import { relayCluster, startRelay } from "./support/relay.ts";
+import { startRelay } from "./support/relay.ts";
+import { startRelayed } from "./support/relayed.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 import { blockedIn, overShards, untilBlocked } from "./support/waiting.ts";
@@ -211,9 +212,8 @@ describe("what was popped for a client that left meanwhile", () => {
   });
 
   test("across slots is put back too", async () => {
-    await using cluster = await startCluster();
-    await using relays = await relayCluster(cluster);
-    await using proxy = await startProxy(relays[0]);
+    await using relayed = await startRelayed();
+    const { cluster, relays, proxy } = relayed;
     const node = cluster.primaries[2];
     const waiter = await blockedIn(proxy, "BLPOP b a 0");
     relays[2].delay = 100;

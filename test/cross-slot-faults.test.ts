@@ -4,7 +4,7 @@ import { isEscrow } from "../src/keyspace/reserved-keys.ts";
 import { databasePrefix } from "../src/keyspace/stored-names.ts";
 import { backends, FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
-import { relayCluster } from "./support/relay.ts";
+import { startRelayed } from "./support/relayed.ts";
 import { startCluster } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
@@ -100,11 +100,10 @@ describe("a move that is interrupted", () => {
   );
 
   test.concurrent("is finished once its destination's shard is back", async () => {
-    await using cluster = await startCluster();
-    await using relays = await relayCluster(cluster);
-    await using proxy = await startProxy(relays[0], { backend_timeout: 2000 });
+    await using relayed = await startRelayed({}, { backend_timeout: 2000 });
+    const { cluster, relays, proxy } = relayed;
     await proxy.call("RPUSH", "a", "job", "next");
-    const reply = await interrupt({ cluster, relays, proxy }, "LMOVE a b LEFT LEFT", () => {
+    const reply = await interrupt(relayed, "LMOVE a b LEFT LEFT", () => {
       relays[0].refusing = true;
       relays[0].cut();
     });
@@ -159,12 +158,11 @@ describe("a move that is interrupted", () => {
   }, 100_000);
 
   test.concurrent.each(["FLUSHALL", "FLUSHDB"])("does not land after a %s that it began before", async (flush) => {
-    await using cluster = await startCluster();
-    await using relays = await relayCluster(cluster);
-    await using proxy = await startProxy(relays[0]);
+    await using relayed = await startRelayed();
+    const { relays, proxy } = relayed;
     await using other = await startProxy(relays[0]);
     await proxy.call("RPUSH", "a", "job");
-    const reply = await interrupt({ cluster, relays, proxy }, "LMOVE a b LEFT LEFT", async () => {
+    const reply = await interrupt(relayed, "LMOVE a b LEFT LEFT", async () => {
       await proxy.freeze();
       relays[2].release();
       await other.call(flush).finally(() => proxy.signal("SIGCONT"));
@@ -174,11 +172,10 @@ describe("a move that is interrupted", () => {
   });
 
   test.concurrent("keeps a value that it takes after a flush", async () => {
-    await using cluster = await startCluster();
-    await using relays = await relayCluster(cluster);
-    await using proxy = await startProxy(relays[0]);
+    await using relayed = await startRelayed();
+    const { relays, proxy } = relayed;
     await using other = await startProxy(relays[0]);
-    const journal = cluster.primaries[0];
+    const journal = relayed.cluster.primaries[0];
     using client = await proxy.connect();
     await client.pipeline(["RPUSH a old old", "LMOVE a b LEFT LEFT"]);
     // The destination's shard has the journal too. It answers the inspection, and the entry's answer is held back.
@@ -216,21 +213,18 @@ describe("a move that is interrupted", () => {
 });
 
 describe("on one cluster", () => {
+  let relayed;
   let cluster;
   let relays;
   let proxy;
   beforeAll(async () => {
-    cluster = await startCluster();
-    relays = await relayCluster(cluster);
-    proxy = await startProxy(relays[0], { max_cross_slot_bytes: "64kb" });
+    relayed = await startRelayed({}, { max_cross_slot_bytes: "64kb" });
+    ({ cluster, relays, proxy } = relayed);
   });
   beforeEach(() => proxy.call("FLUSHALL"));
-  afterAll(async () => {
-    await proxy.stop();
-    await Promise.all([relays.stop(), cluster.stop()]);
-  });
+  afterAll(() => relayed.stop());
 
-  const inEscrow = (...args) => interrupt({ cluster, relays, proxy }, ...args);
+  const inEscrow = (...args) => interrupt(relayed, ...args);
 
   test("a move writes the stored format, and leaves nothing behind", async () => {
     await proxy.call("RPUSH", "a", "job");

@@ -2,21 +2,20 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { errorsIn, isError } from "./support/load.ts";
 import { startProxy } from "./support/proxy.ts";
-import { relayCluster } from "./support/relay.ts";
+import { startRelayed } from "./support/relayed.ts";
 import { startCluster } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
 describe("with a relay before each shard", () => {
-  let cluster;
+  let relayed;
   let relays;
   let proxy;
   beforeAll(async () => {
-    cluster = await startCluster();
-    relays = await relayCluster(cluster);
-    proxy = await startProxy(relays[0]);
+    relayed = await startRelayed();
+    ({ relays, proxy } = relayed);
     await proxy.call("MSET", "a", "A", "b", "B", "c", "C");
   });
-  afterAll(() => Promise.all([proxy.stop(), relays.stop(), cluster.stop()]));
+  afterAll(() => relayed.stop());
 
   test("50 pipelines get their own values while links are cut mid-reply and clients vanish", async () => {
     const keys = Array.from({ length: 500 }, (_, i) => `key:${i}`);
