@@ -1,66 +1,21 @@
 // QUERYCACHE: what the caches of all workers hold, and how they fare.
 import { currentRanking } from "../cache/hot-ranking.ts";
-import { Count, type Counters } from "../metrics/counters.ts";
+import { Count } from "../metrics/counters.ts";
 import { array, error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
-import { every } from "../threads/beat.ts";
 import { Topic } from "../threads/topic.ts";
 import { noPermission } from "./accounts.ts";
 import type { Invocation } from "./invocation.ts";
 import { isWord } from "./key-positions.ts";
 import { Access, alone, type Family } from "./policy.ts";
-import { perWorker } from "./proxy-context.ts";
 
-const SNAPSHOT_MS = 250;
-const SNAPSHOTS = 5;
 const HOT_KEYS_SHOWN = 100;
 
 const listKeys = new Topic<void, [database: number, key: string][]>("cache.keys");
 const listEntries = new Topic<void, [database: number, request: string, remainingMs: number][]>("cache.entries");
 
-interface Snapshot {
-  at: number;
-  stores: number;
-  lookups: number;
-  hits: number;
-}
-
-/** Rates over about the last second. The hit rate is that of the last second in which there were lookups. */
-class Rates {
-  readonly #counters: Counters;
-  readonly #snapshots: Snapshot[];
-  #hitRate = 0;
-
-  constructor(counters: Counters) {
-    this.#counters = counters;
-    this.#snapshots = [this.#snapshot()];
-    every(SNAPSHOT_MS, () => {
-      const now = this.#snapshot();
-      if (now.lookups > this.#snapshots[this.#snapshots.length - 1].lookups) this.#hitRate = this.current().hitRate;
-      if (this.#snapshots.push(now) > SNAPSHOTS) this.#snapshots.shift();
-    });
-  }
-
-  current(): { stores: number; lookups: number; hitRate: number } {
-    const [then, now] = [this.#snapshots[0], this.#snapshot()];
-    const seconds = Math.max(1, (now.at - then.at) / 1000);
-    const lookups = now.lookups - then.lookups;
-    const hitRate = lookups > 0 ? (100 * (now.hits - then.hits)) / lookups : this.#hitRate;
-    return { stores: (now.stores - then.stores) / seconds, lookups: lookups / seconds, hitRate };
-  }
-
-  #snapshot(): Snapshot {
-    // Hits are read first, so that another worker's progress cannot make them outnumber the lookups.
-    const hits = this.#counters.total(Count.cache_hits_total);
-    const lookups = this.#counters.total(Count.cache_lookups_total);
-    return { at: performance.now(), stores: this.#counters.total(Count.cache_stores_total), lookups, hits };
-  }
-}
-
-const ratesOf = perWorker(({ counters }) => new Rates(counters));
-
 function info({ proxy }: Invocation): Reply {
-  const { stores, lookups, hitRate } = ratesOf(proxy).current();
+  const { stores, lookups, hitRate } = proxy.cache.rates.current();
   const { counters } = proxy;
   return array([
     `put_qps:${stores.toFixed(2)}`,
@@ -100,7 +55,6 @@ export const queryCacheCommands: Family = {
   policies: { querycache: alone(queryCache, { arity: 2, note: "INFO, KEYS, LISTALL and HOTKEYS of the query cache" }) },
   start(proxy) {
     const { cache } = proxy;
-    ratesOf(proxy);
     listKeys.serve(() =>
       cache.entries.flatMap(({ query }) => query.keys.map(({ name }): [number, string] => [query.database, name])),
     );

@@ -1,6 +1,6 @@
 // The record: one key in the backend that says how names are stored there. docs/stored-format.md describes it.
 // Its text is latin1, like the pins in it.
-import { z } from "zod";
+import * as z from "zod/mini";
 import { effectivePins, type Layout } from "./mapping.ts";
 import { RECORD_KEY } from "./stored-names.ts";
 
@@ -42,19 +42,19 @@ export class UnreadableRecord extends RecordError {
   }
 }
 
-const numbers = z.array(z.int().nonnegative());
+const numbers = z.array(z.int().check(z.nonnegative()));
 const pins = z.array(z.string());
 const versioned = z.object({ format: z.int() });
 const schema = z.object({
   layout: z.object({
-    databases: z.int().positive(),
+    databases: z.int().check(z.positive()),
     native: z.boolean(),
     cluster: z.boolean(),
     pins,
     pinnedDatabases: numbers,
   }),
   databasesInUse: numbers,
-  hold: z.object({ until: z.enum(["started", "migrated"]), pins, databases: numbers }).nullable(),
+  hold: z.nullable(z.object({ until: z.enum(["started", "migrated"]), pins, databases: numbers })),
 });
 
 export function damagedRecord(): UnreadableRecord {
