@@ -223,3 +223,67 @@ describe.concurrent("running proxies", () => {
     await until(async () => (await answer(pinned, "GET bull:1")) === "v");
   });
 });
+
+describe.concurrent("while the record's shard is down", () => {
+  const SETTINGS = { pin: "bull:", backend_timeout: 300 };
+  const WAITING = "no running proxy vouches for these settings";
+
+  /** The record lies on the last shard, and the key `b` on the first. */
+  async function loseRecordShard(cluster, proxy) {
+    expect((await cluster.primaryOf(RECORD)).port).toBe(cluster.primaries[2].port);
+    expect(await answer(proxy, "SET b zero", "SELECT 5", "SET b five")).toBe("OK");
+    await cluster.primaries[2].call("SAVE");
+    await cluster.primaries[2].kill();
+  }
+
+  test("a proxy starts beside one with the same mapping, and can take over from it", async () => {
+    await using cluster = await startCluster();
+    await using first = await startProxy(cluster, SETTINGS);
+    await loseRecordShard(cluster, first);
+
+    await using second = await startProxy(cluster, SETTINGS);
+    await first.stop();
+    await using third = await startProxy(cluster, SETTINGS);
+    for (const proxy of [second, third]) {
+      expect(await answer(proxy, "GET b")).toBe("zero");
+      expect(await answer(proxy, "SELECT 5", "APPEND b !")).toMatch(/^\d$/);
+      expect(await answer(proxy, "SELECT 6", "SET b six")).toContain("cannot record that database 6 is in use");
+    }
+
+    await cluster.primaries[2].restart();
+    await until(async () => (await answer(third, "SELECT 6", "SET b six")) === "OK");
+    expect(await answer(third, "SELECT 5", "GET b")).toBe("five!!");
+    expect((await recordOf(cluster)).databasesInUse).toEqual([5, 6]);
+  });
+
+  test("a proxy waits when its pins differ, or when the only other one is frozen", async () => {
+    await using cluster = await startCluster();
+    await using first = await startProxy(cluster, SETTINGS);
+    await loseRecordShard(cluster, first);
+
+    await using unpinned = await spawnProxy(cluster, { backend_timeout: 300 });
+    await unpinned.logged(WAITING);
+
+    first.signal("SIGSTOP");
+    await until(async () => {
+      const lists = await Promise.all(cluster.primaries.slice(0, 2).map((node) => node.call("CLIENT", "LIST")));
+      return lists.every((list) => /name=__slotless:record:\S+ age=\d+ idle=[4-9] /.test(list));
+    });
+    await using late = await spawnProxy(cluster, SETTINGS);
+    await late.logged(WAITING);
+    first.signal("SIGCONT");
+    await late.listening();
+  });
+
+  test("a proxy waits when a running one has seen a migration begin", async () => {
+    await using cluster = await startCluster();
+    await using first = await startProxy(cluster, SETTINGS);
+    const hold = { until: "migrated", pins: ["rq:"], databases: [] };
+    await direct(cluster, "SET", RECORD, JSON.stringify({ ...(await recordOf(cluster)), hold }));
+    await until(async () => (await answer(first, "GET rq:1")).includes("slotless migrate"));
+    await loseRecordShard(cluster, first);
+
+    await using second = await spawnProxy(cluster, SETTINGS);
+    await second.logged(WAITING);
+  });
+});

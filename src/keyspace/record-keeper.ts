@@ -20,6 +20,7 @@ import {
 import { decideLayout, type Start, type StartOptions } from "./record-start.ts";
 import { isDenied, NOTICE_MS, POLL_MS, readRecordText, updateRecord } from "./record-store.ts";
 import { survey } from "./record-survey.ts";
+import { showRecord } from "./record-witness.ts";
 import { RECORD_SLOT } from "./stored-names.ts";
 
 const RETRY_MS = 250;
@@ -95,7 +96,9 @@ export class RecordKeeper {
   /** Polls the record, which also keeps it from looking idle to the backend's eviction. */
   watch(onChange: (state: RecordState) => void): void {
     this.#onChange = onChange;
-    if (!isTransparent(this.layout)) every(POLL_MS, () => this.#poll(), this.#closing.signal);
+    if (isTransparent(this.layout)) return;
+    showRecord(this.#control, formatRecord(this.#record));
+    every(POLL_MS, () => this.#poll(), this.#closing.signal);
   }
 
   /** Comes before the first write to a prefixed database. Rejects when the note could not be made. */
@@ -172,6 +175,7 @@ export class RecordKeeper {
   #adopt(record: StoredRecord): void {
     this.#record = record;
     this.#settledText = formatRecord(record);
+    showRecord(this.#control, this.#settledText);
     const databasesInUse = sortedNumbers(record.databasesInUse, this.state.databasesInUse);
     this.#publish({ databasesInUse, conflict: conflictWith(record, this.layout) });
     if (record.hold === null && !sameLayout(record.layout, this.#checkedLayout))
@@ -180,6 +184,7 @@ export class RecordKeeper {
 
   #refuseEverything(reason: string): void {
     this.#settledText = undefined;
+    showRecord(this.#control);
     this.#publish({ ...this.state, conflict: { reason, everything: true, pins: [], databases: [] } });
   }
 

@@ -17,6 +17,8 @@ import {
 import { strandedMoves } from "./record-moves.ts";
 import { NOTICE_MS, RecordDenied, readRecord, updateRecord } from "./record-store.ts";
 import { describeKey, filledDatabases, quoted, type Survey, survey } from "./record-survey.ts";
+import { recordOfRunningProxies } from "./record-witness.ts";
+import { RECORD_SLOT } from "./stored-names.ts";
 
 export interface StartOptions {
   signal?: AbortSignal;
@@ -155,22 +157,30 @@ async function changeLayout(control: Control, old: StoredRecord, next: StoredRec
   }
 }
 
-async function recordIfAny(control: Control, preferred: Layout): Promise<StoredRecord | null | "denied"> {
-  try {
-    return await readRecord(control);
-  } catch (error) {
-    // A transparent backend needs no record, and a user who may not read one cannot have stored prefixed keys.
-    if (error instanceof RecordDenied && isTransparent(preferred)) return "denied";
-    throw error;
+/** Rejects with `failure`, or in other words for it, unless the start is safe without reading the record. */
+async function startUnread(control: Control, layouts: Layout[], failure: Error, options: StartOptions): Promise<Start> {
+  const [preferred] = layouts;
+  // A transparent backend needs no record, and a user who may not read one cannot have stored prefixed keys.
+  if (failure instanceof RecordDenied && isTransparent(preferred)) {
+    return { record: { layout: preferred, databasesInUse: [], hold: null } };
   }
+  if (failure instanceof RecordError || !preferred.cluster || options.readOnly || options.wait === false) throw failure;
+  const record = await recordOfRunningProxies(control, layouts);
+  if (record === null) {
+    throw new Error(
+      `the record in slot ${RECORD_SLOT} cannot be read (${failure.message}), and no running proxy vouches for these settings`,
+    );
+  }
+  log.warn({ reason: failure.message }, "cannot read the record of the key mapping; using that of the running proxies");
+  return { record };
 }
 
 /** Rejects with a RecordError when the proxy must not start, and with any other error when it may try again. */
 export async function decideLayout(control: Control, settings: Settings, options: StartOptions): Promise<Start> {
   const layouts = possibleLayouts(control, settings);
   const [preferred] = layouts;
-  const record = await recordIfAny(control, preferred);
-  if (record === "denied") return { record: { layout: preferred, databasesInUse: [], hold: null } };
+  const record = await readRecord(control).catch((failure: Error) => failure);
+  if (record instanceof Error) return startUnread(control, layouts, record, options);
   if (record?.hold?.until === "migrated") {
     throw new RecordError("a change of the key mapping is unfinished: run 'slotless migrate' to its end");
   }

@@ -12,7 +12,7 @@ import { ClusterSource } from "./cluster-source.ts";
 import { Connection } from "./connection.ts";
 import { type BackendFacts, checkUsable, modeOf, readFacts } from "./facts.ts";
 import { Health } from "./health.ts";
-import { askAll, Peers, problemsOf } from "./peer.ts";
+import { askAll, Peers, problemsOf, type Question } from "./peer.ts";
 import { SentinelSource } from "./sentinel-source.ts";
 import { SetupError, type ShardLayout, type Source } from "./source.ts";
 import { StandaloneSource } from "./standalone-source.ts";
@@ -89,12 +89,19 @@ export class Control {
     }
   }
 
+  get refreshPeriodMs(): number {
+    return Math.max(REFRESH_PERIOD_MS, PERIOD_PER_NODE_MS * this.#nodeCount());
+  }
+
   /** Starts the periodic refresh and the health probes. Calls back whenever the topology or health changed. */
   watch(onChange: (topology: Topology) => void): void {
     if (this.#watchers.push(onChange) > 1) return;
     const { signal } = this.#closing;
-    const refreshPeriod = (): number => Math.max(REFRESH_PERIOD_MS, PERIOD_PER_NODE_MS * this.#nodeCount());
-    every(refreshPeriod, () => this.refresh(), signal);
+    every(
+      () => this.refreshPeriodMs,
+      () => this.refresh(),
+      signal,
+    );
     every(
       () => this.#probePeriod(),
       () => this.#probe(),
@@ -120,6 +127,19 @@ export class Control {
    */
   call(slot: number, database: number, args: (string | Buffer | number)[]): Promise<unknown> {
     return this.#caller.call(slot, database, args);
+  }
+
+  /** The answers of the primaries that give one promptly. */
+  async askPrimaries<T>(question: Question<T>): Promise<T[]> {
+    const primaries = this.#layout.map(({ primary }) => this.#peers.at(primary));
+    return [...(await askAll(primaries, question)).values()];
+  }
+
+  /** Names the connections that every refresh uses, for other proxies to see in CLIENT LIST. */
+  nameProbes(name: string): void {
+    if (name === this.#peers.clientName) return;
+    this.#peers.clientName = name;
+    void this.refresh();
   }
 
   /** For the connections that are made from now on. */

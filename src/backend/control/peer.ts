@@ -27,6 +27,8 @@ export class Peer {
   readonly #connection: Connection;
   readonly #options: PeerOptions;
   #identifiedAt = Number.NEGATIVE_INFINITY;
+  /** The name that the server was last asked to give this connection. */
+  #clientName = "";
   #usualRoundTripMs = 0;
   #owed = 0;
   #late = false;
@@ -38,6 +40,7 @@ export class Peer {
     this.#connection = new Connection(address, options.access, SILENCE_MS);
     this.#connection.on("end", () => {
       this.#identifiedAt = Number.NEGATIVE_INFINITY;
+      this.#clientName = "";
     });
   }
 
@@ -83,6 +86,7 @@ export class Peer {
     const started = performance.now();
     this.#owed++;
     try {
+      if (this.#clientName !== this.#options.clientName) this.#rename();
       const known = this.#connection.status === "ready" && started - this.#identifiedAt < IDENTITY_TTL_MS;
       const [identified, answer] = await Promise.allSettled([known || this.#identify(), question(this.#connection)]);
       const took = performance.now() - started;
@@ -102,6 +106,12 @@ export class Peer {
     }
   }
 
+  #rename(): void {
+    this.#clientName = this.#options.clientName;
+    // The backend's user need not be allowed this. If the socket is lost instead, the next one is named.
+    this.#connection.client("SETNAME", this.#clientName).catch(() => {});
+  }
+
   async #identify(): Promise<void> {
     // Two commands, because a server too old to take two sections must still be able to tell its version.
     const sections = await Promise.all([readInfo(this.#connection, "server"), readInfo(this.#connection, "clients")]);
@@ -114,12 +124,14 @@ interface PeerOptions {
   readonly access: Access;
   /** At start nobody is waiting, and a slow seed may be the only one. */
   readonly patient: boolean;
+  readonly clientName: string;
 }
 
 /** The probes' connections, one per address. */
 export class Peers implements PeerOptions {
   readonly access: Access;
   patient = true;
+  clientName = "";
   readonly #peers = new Map<string, Peer>();
   #closed = false;
 
