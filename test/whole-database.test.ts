@@ -153,6 +153,53 @@ describe.each([
     expect([await c.call("DBSIZE"), await elsewhere.call("DBSIZE")]).toEqual([0, 3]);
   });
 
+  test.each([
+    ["unpinned", {}],
+    ["pinned", { pin: ["a"] }],
+  ])("DBSIZE stops scanning once other databases are empty, until their next %s key", async (_, pins) => {
+    await using servers = await start();
+    await using proxy = await startProxy(servers, pins);
+    await using other = await startProxy(servers, pins);
+    using c = await proxy.connect();
+    using elsewhere = await other.connect({ db: 3 });
+    const scans = async () => (await Promise.all(servers.primaries.map((node) => node.calls("scan")))).join();
+    const isCountedWithoutScan = async (size) => {
+      const before = await scans();
+      expect(await c.call("DBSIZE")).toBe(size);
+      expect(Object.entries(await c.info("keyspace"))).toEqual([["db0", expect.stringMatching(`^keys=${size},`)]]);
+      return (await scans()) === before;
+    };
+    await elsewhere.call("SET", "a", 1);
+    await c.call("FLUSHALL");
+    await populate(c, 50);
+
+    for (let size = 51; size <= 60; size++) {
+      await until(() => isCountedWithoutScan(size - 1));
+      await c.call("SET", `a${size}`, 1);
+      const [, meanwhile] = await Promise.all([elsewhere.call("SET", "a", 1), c.call("DBSIZE")]);
+      expect([meanwhile, await c.call("DBSIZE"), await c.call("DBSIZE")]).toEqual([size, size, size]);
+      await elsewhere.call("DEL", "a");
+    }
+
+    await until(() => isCountedWithoutScan(60));
+    for (const node of servers.primaries) await node.call("CLIENT", "KILL", "TYPE", "normal");
+    await until(() => elsewhere.call("SET", "a", 1).catch(() => false));
+    expect(await until(() => c.call("DBSIZE").catch(() => false))).toBe(60);
+  });
+
+  test("FLUSHALL does not forget a database that another proxy has just begun to use", async () => {
+    await using servers = await start();
+    await using proxy = await startProxy(servers);
+    await using other = await startProxy(servers);
+    for (const db of [1, 2, 3]) {
+      using elsewhere = await other.connect({ db });
+      await elsewhere.call("SET", "a", 1);
+      await proxy.call("FLUSHALL");
+      await elsewhere.call("SET", "a", 1);
+      expect(await proxy.call("DBSIZE")).toBe(0);
+    }
+  });
+
   test("FLUSHDB spares a database that the record does not list yet", async () => {
     await using servers = await start();
     await using proxy = await startProxy(servers);

@@ -3,9 +3,10 @@ import type { Reply } from "../../resp/reply.ts";
 import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { alone, type Family, type Policy } from "../policy.ts";
-import { dbsize, keys, planKeys, planRandomKey, randomkey } from "./count.ts";
+import { dbsize } from "./dbsize.ts";
 import { flushall, flushdb, swapdb } from "./flush.ts";
 import { keyScan } from "./key-scan.ts";
+import { keys, planKeys, planRandomKey, randomkey } from "./keys.ts";
 import { iscan, scan, scanInTransaction } from "./scan.ts";
 
 /** A standalone with its own databases serves it itself. Anywhere else `run` does. */
@@ -21,7 +22,7 @@ export const scanCommands: Family = {
     sscan: keyScan,
     zscan: keyScan,
     keys: wholeDatabase(keys, { plan: planKeys }),
-    dbsize: wholeDatabase(dbsize, { note: "scans, once a prefixed database is in use" }),
+    dbsize: wholeDatabase(dbsize, { note: "scans while a prefixed database holds keys" }),
     randomkey: wholeDatabase(randomkey, { class: "exact", plan: planRandomKey }),
     flushdb: wholeDatabase(flushdb, { note: "deletes key by key, once a prefixed database is in use" }),
     flushall: wholeDatabase(flushall),

@@ -11,9 +11,10 @@ import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancellingMoves } from "../moves/cancellation.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
-import { countsAreSeparate } from "./count.ts";
+import { countsAreSeparate } from "./dbsize.ts";
 import { type Era, readEra } from "./era.ts";
 import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
+import { soleDatabaseOf } from "./sole-database.ts";
 import { walk } from "./walk.ts";
 
 /** Looking through more keys than this in one step would stall the node. */
@@ -31,6 +32,14 @@ end
 if #redis.call('KEYS', '${MARKER}p[^0]*') > 0 then return 0 end
 redis.call('FLUSHDB', unpack(ARGV))
 for key, payload in pairs(kept) do redis.call('RESTORE', key, 0, payload) end
+return 1`;
+
+// Written back afterwards, the record could lack a database that another proxy has just noted and goes on writing to.
+// pcall, since only one shard may read it.
+const FLUSH_ALL_BUT_RECORD = `-- ${MARKER}flush
+local record = redis.pcall('GET', '${RECORD_KEY}')
+redis.call('FLUSHALL', unpack(ARGV))
+if type(record) == 'string' then redis.call('SET', '${RECORD_KEY}', record) end
 return 1`;
 
 /** Returns false unless every shard did it. */
@@ -77,6 +86,7 @@ async function flushing(
     if (!(thrown instanceof ErrorReply) || !isNotRun(thrown.reply)) throw thrown;
     return outcomeUnknown(`${causeOf(thrown.reply)}; ${command.title} was cut short, so for each key`);
   }
+  soleDatabaseOf(proxy).likely = true;
   // The keys are gone even if this fails, and the record is then written back by the next poll.
   await proxy.record.refresh().catch(() => {});
   return OK;
@@ -87,10 +97,12 @@ export function swapdb(): Reply {
 }
 
 export function flushall(invocation: Invocation): Promise<Reply> {
-  const { conflict } = invocation.proxy.record.state;
+  const { args, proxy } = invocation;
+  const { conflict } = proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
+  const flush = proxy.mapping.layout.native ? args : ["EVAL", FLUSH_ALL_BUT_RECORD, 0, ...args.slice(1)];
   return flushing(invocation, "all", (era) =>
-    scriptsOf(invocation.proxy).keepingStored(() => flushShards(invocation, invocation.args, era)),
+    scriptsOf(proxy).keepingStored(() => flushShards(invocation, flush, era)),
   );
 }
 
@@ -100,7 +112,7 @@ export function flushdb(invocation: Invocation): Promise<Reply> {
   return flushing(invocation, database, async (era) => {
     // The reserved keys that serve every database are in database 0.
     if (proxy.mapping.layout.native && database !== 0) return flushShards(invocation, args, era);
-    const mayBeAlone = database === 0 && countsAreSeparate(proxy);
+    const mayBeAlone = database === 0 && (countsAreSeparate(proxy) || soleDatabaseOf(proxy).shown);
     if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)], era))) return;
     return unlinkEach(invocation);
   });

@@ -4,6 +4,7 @@ import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { shardsWithData } from "../every-shard.ts";
 import { readJournals } from "../moves/journal.ts";
 import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
@@ -38,7 +39,7 @@ export async function sizesWithoutReserved(
   const count = (pattern: string, names: string[]): Promise<number[][]> => {
     const byShard = Map.groupBy(names, (name) => backend.ownerOf(mapping.slotOfStored(name))?.shard);
     return Promise.all(
-      backend.shards.map(async (shard) => {
+      shardsWithData(backend).map(async (shard) => {
         const reply = await send(shard, COUNT.whole([], [pattern, ...(byShard.get(shard) ?? [])]));
         return orThrow(reply).value() as number[];
       }),

@@ -6,7 +6,7 @@ import { pagesOf, STEP } from "./node-scan.ts";
 import type { Selection } from "./selection.ts";
 import { locateSlot, readSlots } from "./slot-scan.ts";
 
-interface Visitor {
+export interface Visitor {
   visit(names: string[]): unknown;
   /** Keys moved under the walk, so it begins again. */
   restart?(): void;

@@ -4,7 +4,7 @@ import { orThrow } from "../../resp/replies.ts";
 import { sum } from "../every-shard.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Selection } from "../scan/selection.ts";
-import { walk } from "../scan/walk.ts";
+import { soleDatabaseOf } from "../scan/sole-database.ts";
 
 type DatabaseCount = { keys: number; expires: number; avg_ttl: number };
 type Counts = Map<number, DatabaseCount>;
@@ -45,7 +45,7 @@ export async function countDatabases(proxy: ProxyContext, anyExpire: boolean): P
     expiredToo: true,
     nameOf: (stored) => stored,
   };
-  await walk(proxy.backend, everyKey, {
+  await soleDatabaseOf(proxy).walk(everyKey, {
     visit(storedKeys) {
       for (const stored of storedKeys) {
         const found = proxy.mapping.visible(0, stored);
@@ -73,6 +73,13 @@ class Census {
 
   constructor(proxy: ProxyContext) {
     this.#proxy = proxy;
+  }
+
+  /** While no count is needed, the last one only gets older. */
+  forget(): void {
+    this.counts = null;
+    this.storedKeys = 0;
+    this.#dueAt = 0;
   }
 
   /** Starts a count if one is due, and resolves when none is running. A failed one leaves the last counts. */

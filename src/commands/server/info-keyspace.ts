@@ -1,9 +1,9 @@
 // INFO's keyspace lines, where the backend's own count reserved keys, or several databases as one.
-
 import { sum } from "../every-shard.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { countsAreSeparate, countsWereSeparate } from "../scan/count.ts";
+import { countsAreSeparate, countsWereSeparate } from "../scan/dbsize.ts";
 import { sizesWithoutReserved } from "../scan/sizes.ts";
+import { soleDatabaseOf } from "../scan/sole-database.ts";
 import { censusOf, countDatabases } from "./census.ts";
 import { parseParts, renderParts, type Sections } from "./info-merge.ts";
 
@@ -16,11 +16,15 @@ const VERY_FEW_KEYS = 1000;
 /** How long INFO waits for a count in the background before it gives the last one. */
 const PATIENCE_MS = 25;
 
+function withKeys(line: Record<string, number>, keys: number): Record<string, number> {
+  return { ...line, keys, expires: Math.min(line.expires, keys) };
+}
+
 async function withoutReserved(proxy: ProxyContext, stored: Lines, askedFor: boolean): Promise<Lines> {
   const corrected = Array.from(stored, async ([database, line]) => {
     // Beyond database 0 only a move in progress has reserved keys, which is not worth a call on every connect.
     const keys = database === 0 || askedFor ? sum(await sizesWithoutReserved(proxy, database)) : line.keys;
-    return [database, { ...line, keys, expires: Math.min(line.expires, keys) }] as const;
+    return [database, withKeys(line, keys)] as const;
   });
   return new Map(await Promise.all(corrected));
 }
@@ -33,6 +37,11 @@ async function userLines(proxy: ProxyContext, stored: Lines, askedFor: boolean):
   const all = stored.get(0);
   if (all === undefined) return stored;
   const census = censusOf(proxy);
+  const keys = await soleDatabaseOf(proxy).size();
+  if (keys !== null) {
+    census.forget();
+    return new Map([[0, withKeys(all, keys)]]);
+  }
   const atOnce = askedFor ? all.keys <= FEW_KEYS : all.keys <= VERY_FEW_KEYS && all.keys !== census.storedKeys;
   if (atOnce) census.counts = await countDatabases(proxy, all.expires > 0);
   else await Promise.race([census.update(all.expires > 0), Bun.sleep(PATIENCE_MS)]);

@@ -1,57 +1,18 @@
-// DBSIZE, KEYS and RANDOMKEY, where the backend's own would show more than one database, or only one shard.
+// KEYS and RANDOMKEY, where the backend's own would show more than one database, or only one shard.
 import { REPEATABLE } from "../../backend/call.ts";
 import { MARKER, splitStoredName } from "../../keyspace/stored-names.ts";
-import { array, bulk, encoded, integer, nil, orThrow } from "../../resp/replies.ts";
+import { array, bulk, encoded, nil, orThrow } from "../../resp/replies.ts";
 import { Reply } from "../../resp/reply.ts";
-import { askShard, readShard, shardsWithData, sum } from "../every-shard.ts";
+import { askShard, shardsWithData, sum } from "../every-shard.ts";
 import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
-import type { ProxyContext } from "../proxy-context.ts";
 import { namesIn } from "./node-scan.ts";
-import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
-import { sizesWithoutReserved } from "./sizes.ts";
+import { selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
 
 /** Rounds of blind draws, by size, before RANDOMKEY takes its database for too small a part of the keys. */
 const DRAWS = [1, 16, 256];
-
-/** Whether, by the record as last read, the backend's own counts are each of one database. */
-export function countsAreSeparate({ mapping, record }: ProxyContext): boolean {
-  return mapping.layout.native || record.state.databasesInUse.length === 0;
-}
-
-/** A database is recorded before its first write, so a read of the record after a count vouches for that count. */
-export async function countsWereSeparate(proxy: ProxyContext): Promise<boolean> {
-  if (proxy.mapping.layout.native) return true;
-  return proxy.record.refresh().then(
-    () => countsAreSeparate(proxy),
-    () => false,
-  );
-}
-
-export async function dbsize(invocation: Invocation): Promise<Reply> {
-  const { proxy, names } = invocation;
-  requireWholeDatabase(invocation);
-  if (countsAreSeparate(proxy) && names.backendDatabase === invocation.database) {
-    const options = { database: names.backendDatabase, flags: REPEATABLE };
-    const sizes = await sizesWithoutReserved(proxy, names.backendDatabase, (shard, args) =>
-      readShard(invocation, shard, args, options),
-    );
-    if (await countsWereSeparate(proxy)) return integer(sum(sizes));
-  }
-  let count = 0;
-  const selection: Selection = { ...selectKeys(invocation), expiredToo: true };
-  await walk(proxy.backend, selection, {
-    visit(found) {
-      count += found.length;
-    },
-    restart() {
-      count = 0;
-    },
-  });
-  return integer(count);
-}
 
 export async function keys(invocation: Invocation): Promise<Reply> {
   const found = new Set<string>();

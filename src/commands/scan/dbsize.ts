@@ -1,0 +1,58 @@
+// DBSIZE, where the backend's own would count more than one database, or only one shard.
+import { REPEATABLE } from "../../backend/call.ts";
+import { integer } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { readShard, sum } from "../every-shard.ts";
+import type { Invocation } from "../invocation.ts";
+import type { ProxyContext } from "../proxy-context.ts";
+import { requireWholeDatabase, type Selection, selectKeys } from "./selection.ts";
+import { sizesWithoutReserved } from "./sizes.ts";
+import { soleDatabaseOf } from "./sole-database.ts";
+import { type Visitor, walk } from "./walk.ts";
+
+/** Whether, by the record as last read, the backend's own counts are each of one database. */
+export function countsAreSeparate({ mapping, record }: ProxyContext): boolean {
+  return mapping.layout.native || record.state.databasesInUse.length === 0;
+}
+
+/** A database is recorded before its first write, so a read of the record after a count vouches for that count. */
+export async function countsWereSeparate(proxy: ProxyContext): Promise<boolean> {
+  if (proxy.mapping.layout.native) return true;
+  return proxy.record.refresh().then(
+    () => countsAreSeparate(proxy),
+    () => false,
+  );
+}
+
+/** Null when the nodes' own counts may include another database. */
+async function countByNodes(invocation: Invocation): Promise<number | null> {
+  const { proxy, database, names } = invocation;
+  if (names.backendDatabase !== database) return null;
+  if (!countsAreSeparate(proxy)) return soleDatabaseOf(proxy).size();
+  const options = { database, flags: REPEATABLE };
+  const sizes = await sizesWithoutReserved(proxy, database, (shard, args) =>
+    readShard(invocation, shard, args, options),
+  );
+  return (await countsWereSeparate(proxy)) ? sum(sizes) : null;
+}
+
+async function countByScan(invocation: Invocation): Promise<number> {
+  const { proxy, database } = invocation;
+  const selection: Selection = { ...selectKeys(invocation), expiredToo: true };
+  let count = 0;
+  const counter: Visitor = {
+    visit(found) {
+      count += found.length;
+    },
+    restart() {
+      count = 0;
+    },
+  };
+  await (database === 0 ? soleDatabaseOf(proxy).walk(selection, counter) : walk(proxy.backend, selection, counter));
+  return count;
+}
+
+export async function dbsize(invocation: Invocation): Promise<Reply> {
+  requireWholeDatabase(invocation);
+  return integer((await countByNodes(invocation)) ?? (await countByScan(invocation)));
+}
