@@ -77,7 +77,10 @@ export const LATENCY_AT = ERRORS_AT + ERROR_KINDS.length;
 export const LATENCY_SUM_MICROS = LATENCY_AT + LATENCY_BUCKETS;
 export const COMMANDS_AT = LATENCY_SUM_MICROS + 1;
 const SHARDS_AT = COMMANDS_AT + MAX_COMMANDS;
-const REGION = SHARDS_AT + MAX_SHARDS * SHARD_WIDTH;
+/** Gauges that are not reported: what workers must know of each other's waiters across slots, without asking. */
+export const WAITERS_AT = SHARDS_AT + MAX_SHARDS * SHARD_WIDTH;
+export const WAITER_CELLS = 16_384;
+const REGION = WAITERS_AT + WAITER_CELLS;
 
 export function shardCell(shardIndex: number, count: number): number {
   return SHARDS_AT + Math.min(shardIndex, MAX_SHARDS - 1) * SHARD_WIDTH + count;
@@ -145,5 +148,6 @@ export class Counters {
     Object.values<Measure>(SHARD_MEASURES).forEach((measure, count) => {
       if (measure.gauge) for (let shard = 0; shard < MAX_SHARDS; shard++) this.set(shardCell(shard, count), 0);
     });
+    this.#own.fill(0, WAITERS_AT);
   }
 }
