@@ -1,5 +1,6 @@
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
+import { every } from "../threads/beat.ts";
 import { Block, type BlockResult, type Call, type CallOptions, CommandCall, NO_SLOT, REPLICA_LANE } from "./call.ts";
 import { isNotRun, notRun, unsettled } from "./failures.ts";
 import { RETRY_MS } from "./fence.ts";
@@ -36,7 +37,7 @@ export class Backend {
     this.#fetchTopology = fetchTopology;
     this.router = new Router(context, this);
     this.apply(topology);
-    setInterval(() => this.#sweep(), SWEEP_MS);
+    every(SWEEP_MS, () => this.#sweep());
   }
 
   /** Primaries and replicas. */

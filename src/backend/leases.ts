@@ -2,6 +2,7 @@ import { Count, ShardCount, shardCell } from "../metrics/counters.ts";
 import { clientSockets } from "../metrics/sockets.ts";
 import { ErrorReply, error } from "../resp/replies.ts";
 import type { Protocol } from "../resp/reply.ts";
+import { every } from "../threads/beat.ts";
 import { Topic } from "../threads/topic.ts";
 import type { Backend } from "./backend.ts";
 import { infoField } from "./info-field.ts";
@@ -41,7 +42,7 @@ export class Leases {
   constructor(backend: Backend, sockets: number) {
     this.#sockets = sockets;
     this.#backend = backend;
-    setInterval(() => this.#closeStale(), IDLE_MS);
+    every(IDLE_MS, () => this.#closeStale());
     closeIdle.serve((shardIndex) => this.#closeIdle(shardIndex));
   }
 

@@ -1,6 +1,8 @@
 // Limits that depend on time or on all clients together. One periodic sweep serves them, so no client needs a timer.
+
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { Count } from "../metrics/counters.ts";
+import { every } from "../threads/beat.ts";
 import type { Client } from "./client.ts";
 
 const SWEEP_MS = 100;
@@ -45,5 +47,5 @@ function sweep({ sessions, counters, settings }: ProxyContext): void {
 }
 
 export function enforceLimits(proxy: ProxyContext): void {
-  setInterval(sweep, SWEEP_MS, proxy);
+  every(SWEEP_MS, () => sweep(proxy));
 }
