@@ -17,6 +17,7 @@ import { Mapping } from "../keyspace/mapping.ts";
 import { RecordView } from "../keyspace/record-view.ts";
 import { Counters } from "../metrics/counters.ts";
 import { log } from "../metrics/log.ts";
+import { listenFailure } from "./listen-failure.ts";
 import {
   askStart,
   askToListen,
@@ -101,7 +102,7 @@ export async function runWorker(index: number): Promise<void> {
   try {
     listener.listen(settings.port, start.listenerTls);
   } catch (cause) {
-    return reportListening.askMain({ index, failure: (cause as Error).message });
+    return reportListening.askMain({ index, failure: listenFailure(cause) });
   }
   await reportListening.askMain({ index });
 }
