@@ -4,6 +4,7 @@ import { bench, do_not_optimize as keep, run, summary } from "mitata";
 import { slotOfBytes } from "../src/backend/slot.ts";
 import { Gather } from "../src/commands/mget.ts";
 import { Mapping } from "../src/keyspace/mapping.ts";
+import { Chunk } from "../src/resp/chunk.ts";
 import { encodeCommand, Frame } from "../src/resp/frame.ts";
 import { ReplyReader } from "../src/resp/reply-reader.ts";
 import { MAX_COUNT, RequestReader } from "../src/resp/request-reader.ts";
@@ -19,7 +20,7 @@ function benchRequests(name: string, commands: string[][], chunkSize = Number.PO
   const reader = new RequestReader();
   bench(name, () => {
     for (let at = 0; at < input.length; at += chunkSize) {
-      reader.push(input.subarray(at, at + chunkSize));
+      reader.push(input, at, Math.min(at + chunkSize, input.length));
       for (; reader.peek(frame, LIMITS); reader.consume()) keep(frame.count);
     }
   });
@@ -35,9 +36,9 @@ benchRequests(
 );
 benchRequests("parse a SET of 1 MiB in chunks of 64 KiB", [["SET", "key", "x".repeat(2 ** 20)]], 65536);
 
-const replies = Buffer.from(`$64\r\n${VALUE}\r\n`.repeat(16));
+const replies = new Chunk(Buffer.from(`$64\r\n${VALUE}\r\n`.repeat(16)));
 const replyReader = new ReplyReader({ borrowsNext: () => true, onReply: keep });
-bench("frame 16 replies", () => keep(replyReader.feed(replies)));
+bench("frame 16 replies", () => keep(replyReader.feed(replies, 0, replies.bytes.length)));
 
 summary(() => {
   const key = Buffer.from(keys(2)[1]);

@@ -4,7 +4,7 @@ import { dirname, join } from "node:path";
 
 const SOURCE = join(import.meta.dir, "../src");
 /** The way a request goes. A layer may import those after it, and any leaf. */
-const LAYERS = ["main.ts", "cli", "client", "commands", "cache", "keyspace", "backend", "resp"];
+const LAYERS = ["main.ts", "cli", "client", "commands", "cache", "keyspace", "backend", "sockets", "resp"];
 const LEAVES = ["config", "metrics", "threads"];
 
 const layerOf = (path) => path.split("/")[0];

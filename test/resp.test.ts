@@ -1,5 +1,6 @@
 import { expect, test } from "bun:test";
 import fc from "fast-check";
+import { Chunk } from "../src/resp/chunk.ts";
 import { Frame } from "../src/resp/frame.ts";
 import { Outbox } from "../src/resp/outbox.ts";
 import { ReplyReader } from "../src/resp/reply-reader.ts";
@@ -47,7 +48,9 @@ function readRequests(input, sizes, chunksPerRead = 1) {
   try {
     let pushed = 0;
     for (const chunk of chunks(input, sizes)) {
-      reader.push(chunk);
+      reader.push(chunk, 0, chunk.length);
+      // The socket reads into it again.
+      chunk.fill(0);
       if (++pushed % chunksPerRead === 0) read();
     }
     read();
@@ -61,7 +64,7 @@ function readRequests(input, sizes, chunksPerRead = 1) {
 function readReplies(input, sizes) {
   const all = [];
   const reader = new ReplyReader({ borrowsNext: () => false, onReply: (reply) => all.push(reply) });
-  const valid = [...chunks(input, sizes)].every((chunk) => reader.feed(chunk));
+  const valid = [...chunks(input, sizes)].every((chunk) => reader.feed(new Chunk(chunk), 0, chunk.length));
   return { valid, all, raw: all.map((reply) => reply.raw.toString("latin1")) };
 }
 

@@ -1,9 +1,12 @@
-import type { Socket, SocketHandler, TLSOptions } from "bun";
+import type { TLSOptions } from "bun";
 import { type Counters, ShardCount, shardCell } from "../metrics/counters.ts";
+import type { Chunk } from "../resp/chunk.ts";
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import { Outbox } from "../resp/outbox.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ReplyReader } from "../resp/reply-reader.ts";
+import { DirectSocket } from "../sockets/direct-socket.ts";
+import { type Socket, type SocketOwner, toOwner } from "../sockets/socket.ts";
 import { type Absorbing, BATCH, type Batch, BLOCK, BORROWS, type Call } from "./call.ts";
 
 const PUSH = 0x3e;
@@ -29,20 +32,11 @@ export interface LinkOwner {
 }
 
 /** One backend socket and its queue of calls. A call leaves the queue only by its reply or the link's death. */
-export class Link {
-  static readonly #handlers: SocketHandler<Link> = {
+export class Link implements SocketOwner {
+  static readonly #handlers: Bun.SocketHandler<Link> = {
+    ...toOwner,
     open: (socket) => socket.data.#onOpen(socket),
     handshake: (socket, _success, cause) => socket.data.#onTlsHandshake(socket, cause),
-    data: (socket, chunk) => socket.data.#onData(chunk),
-    drain: (socket) => socket.data.#onDrain(),
-    end: (socket) => socket.data.close("the node closed the connection"),
-    close: (socket, cause) => socket.data.close(cause?.message ?? "the node closed the connection"),
-    // A handler threw, so the queues may be out of step. Only a new worker is sure to be right.
-    error: (_socket, cause) => {
-      setImmediate(() => {
-        throw cause;
-      });
-    },
   };
 
   ready = false;
@@ -53,7 +47,7 @@ export class Link {
   readonly #cells: number;
   readonly #outbox = new Outbox(this);
   readonly #reader = new ReplyReader(this);
-  #socket: Socket<Link> | null = null;
+  #socket: Socket | null = null;
   #handshakeOwed: number;
   #first: Call | null = null;
   #last: Call | null = null;
@@ -164,21 +158,24 @@ export class Link {
     this.#owner.onClose(reason, written, unwritten);
   }
 
-  #onOpen(socket: Socket<Link>): void {
+  #onOpen(socket: Bun.Socket<Link>): void {
     this.#socket = socket;
     // A connect cannot be cancelled, so it may succeed after the link was given up.
     if (this.closed) return socket.terminate();
     socket.setKeepAlive(true, KEEPALIVE_MS);
-    if (this.#destination.tls === undefined) this.#greet(socket);
+    if (this.#destination.tls !== undefined) return;
+    this.#socket = DirectSocket.takeOver(socket, this);
+    this.#greet(this.#socket);
   }
 
-  #onTlsHandshake(socket: Socket<Link>, cause: Error | null): void {
+  #onTlsHandshake(socket: Bun.Socket<Link>, cause: Error | null): void {
     if (socket.authorized || this.#destination.tls?.rejectUnauthorized === false) this.#greet(socket);
     else this.close(`its certificate was not accepted (${cause?.message ?? "unknown cause"})`);
   }
 
-  #greet(socket: Socket<Link>): void {
-    socket.write(Buffer.concat(this.#destination.handshake.map(encodeCommand)));
+  #greet(socket: Socket): void {
+    const greeting = Buffer.concat(this.#destination.handshake.map(encodeCommand));
+    socket.write(greeting, 0, greeting.length);
   }
 
   #onHandshakeReply(reply: Reply): void {
@@ -186,19 +183,32 @@ export class Link {
     if (reply.isError) return this.close(`it refused the handshake (${reply.text})`);
     if (--this.#handshakeOwed > 0) return;
     this.ready = true;
-    this.#outbox.attach(this.#socket as Socket<Link>);
+    this.#outbox.attach(this.#socket as Socket);
     this.#owner.onReady();
   }
 
-  #onData(chunk: Buffer): void {
+  onData(chunk: Chunk, start: number, end: number): void {
     this.#progressed = true;
-    this.#counters.add(this.#cells + ShardCount.received_bytes_total, chunk.length);
-    if (!this.#reader.feed(chunk)) this.close("the node sent something that is not RESP");
+    this.#counters.add(this.#cells + ShardCount.received_bytes_total, end - start);
+    if (!this.#reader.feed(chunk, start, end)) this.close("the node sent something that is not RESP");
   }
 
-  #onDrain(): void {
+  onDrain(): void {
     const before = this.#outbox.size;
     if (this.#outbox.congested) this.#outbox.flush();
     if (this.#outbox.size < before) this.#progressed = true;
+  }
+
+  onPeerClosed(): void {
+    this.onSocketClosed();
+  }
+
+  onSocketClosed(cause = "the node closed the connection"): void {
+    this.close(cause);
+  }
+
+  /** The queues may be out of step now. Only a new worker is sure to be right. */
+  onError(thrown: unknown): void {
+    throw thrown;
   }
 }

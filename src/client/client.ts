@@ -1,18 +1,18 @@
-import type { Socket } from "bun";
 import { NO_SLOT } from "../backend/call.ts";
-import { addressOf } from "../backend/topology.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { type Connection, Session } from "../commands/session.ts";
 import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
 import { log, throttled } from "../metrics/log.ts";
+import type { Chunk } from "../resp/chunk.ts";
 import { Frame, NO_BYTES } from "../resp/frame.ts";
 import { Outbox, type Writable } from "../resp/outbox.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ANONYMOUS_LIMITS, ProtocolError, type RequestLimits, RequestReader } from "../resp/request-reader.ts";
 import { turnMicros } from "../resp/turn.ts";
+import type { Socket, SocketOwner } from "../sockets/socket.ts";
 import { noteForwardedWrite } from "./cached-read.ts";
 import { dispatch } from "./dispatch.ts";
 import type { RequestQueue } from "./request-queue.ts";
@@ -37,17 +37,26 @@ type Stall = (typeof Stall)[keyof typeof Stall];
 
 const NOWHERE: Writable = { write: (_bytes, _offset, length) => length };
 
+export interface Arrival {
+  address: string;
+  localAddress: string;
+  /** Sends the socket's events to `owner` from now on. */
+  bind(owner: SocketOwner): Socket;
+}
+
 /** Dispatch never nests, so all clients of a worker share one frame. */
 const frame = new Frame();
 
 /** One connection's order, barrier and backpressure. Replies leave in the order in which their commands came. */
-export class Client implements Connection, RequestQueue {
+export class Client implements Connection, RequestQueue, SocketOwner {
   readonly session: Session;
+  readonly address: string;
+  readonly localAddress: string;
   /** Set by traffic, and cleared by the sweep that looks for idle clients. */
   active = false;
   /** When its last reply was written and the proxy began to wait for the peer's close, or 0. */
   lingeringSince = 0;
-  readonly #socket: Socket<Client>;
+  readonly #socket: Socket;
   readonly #limits: RequestLimits;
   readonly #counters: Counters;
   readonly #reader = new RequestReader();
@@ -67,25 +76,15 @@ export class Client implements Connection, RequestQueue {
   #inputClosed = false;
   #peerClosed = false;
 
-  constructor(proxy: ProxyContext, id: number, socket: Socket<Client>, limits: RequestLimits) {
-    this.#socket = socket;
+  constructor(proxy: ProxyContext, id: number, { address, localAddress, bind }: Arrival, limits: RequestLimits) {
+    this.address = address;
+    this.localAddress = localAddress;
+    this.#socket = bind(this);
     this.#limits = limits;
     this.#window = Math.min(FIRST_WINDOW, proxy.settings.max_client_requests);
     this.#counters = proxy.counters;
     this.session = new Session(proxy, id, this);
-    this.#outbox.attach(socket);
-  }
-
-  get address(): string {
-    const { remoteAddress, remotePort } = this.#socket;
-    return remotePort
-      ? addressOf({ host: remoteAddress, port: remotePort })
-      : `${this.session.proxy.settings.unix_socket}:0`;
-  }
-
-  get localAddress(): string {
-    const { localAddress, localPort, remotePort } = this.#socket;
-    return remotePort ? addressOf({ host: localAddress, port: localPort }) : this.address;
+    this.#outbox.attach(this.#socket);
   }
 
   get idle(): boolean {
@@ -100,11 +99,11 @@ export class Client implements Connection, RequestQueue {
     return this.#outbox.size + this.#parkedBytes;
   }
 
-  onData(chunk: Buffer): void {
+  onData({ bytes }: Chunk, start: number, end: number): void {
     if (this.#inputClosed) return;
     this.active = true;
-    this.#counters.add(Count.input_bytes_total, chunk.length);
-    this.#reader.push(chunk);
+    this.#counters.add(Count.input_bytes_total, end - start);
+    this.#reader.push(bytes, start, end);
     if (this.#stall === Stall.none) this.#pump();
     else this.#regulate();
     if (this.#reader.size > 0) this.#checkInput();
@@ -127,6 +126,11 @@ export class Client implements Connection, RequestQueue {
     if (this.#reader.size === 0 || this.#stall === Stall.output) return this.close();
     this.#outbox.attach(NOWHERE);
     this.onPeerClosed();
+  }
+
+  onError(thrown: unknown): void {
+    log.error({ err: thrown }, "closed a client after an error in the proxy");
+    this.close();
   }
 
   onWritten(count: number): void {

@@ -1,10 +1,13 @@
-import { dlopen } from "bun:ffi";
 import type { Socket, SocketHandler, SocketListener, TCPSocketListenOptions, TLSOptions } from "bun";
+import { addressOf } from "../backend/topology.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
 import { Count } from "../metrics/counters.ts";
 import { log, throttled } from "../metrics/log.ts";
 import { clientSockets } from "../metrics/sockets.ts";
 import { MAX_COUNT, type RequestLimits } from "../resp/request-reader.ts";
+import { DirectSocket } from "../sockets/direct-socket.ts";
+import { descriptorOf, IS_LINUX, libc } from "../sockets/libc.ts";
+import { leaveWithBun, type SocketOwner, toOwner } from "../sockets/socket.ts";
 import { Client } from "./client.ts";
 
 /** Bun's own backlog of 512 makes part of a crowd of new clients wait for a retransmission. */
@@ -13,14 +16,7 @@ const FULL = "-ERR max number of clients reached\r\n";
 /** A TLS client can be told that there is no room only after its handshake. Beyond this many, it is just closed. */
 const MAX_UNPLACED = 8;
 
-const LIBC = { listen: { args: ["i32", "i32"], returns: "i32" }, dup: { args: ["i32"], returns: "i32" } } as const;
-
-type Accepted = Client | undefined;
-
-/** Bun's types leave it out. */
-function descriptorOf(listener: SocketListener<Accepted>): number {
-  return (listener as unknown as { fd: number }).fd;
-}
+type Accepted = SocketOwner | undefined;
 
 export interface Admission {
   /** The last client id given by any worker, in shared memory. */
@@ -63,13 +59,11 @@ export class Listener {
     if (this.#stopped) return;
     const { bind: hostname, unix_socket: unix } = this.#proxy.settings;
     const socket = tls === undefined ? this.#handlers() : this.#tlsHandlers(tls);
-    const libc = process.platform === "linux" ? dlopen("libc.so.6", LIBC) : null;
     // The kernel's socket is handed on, as closing it would reset the connections that wait to be accepted.
-    const fd = this.#tcp === null ? undefined : libc?.symbols.dup(descriptorOf(this.#tcp));
+    const fd = this.#tcp !== null && IS_LINUX ? libc.dup(descriptorOf(this.#tcp)) : undefined;
     const where = fd === undefined ? { hostname, port, reusePort: true } : { fd };
     const listener = Bun.listen({ ...where, tls, socket, allowHalfOpen: true } as TCPSocketListenOptions<Accepted>);
-    libc?.symbols.listen(descriptorOf(listener), BACKLOG);
-    libc?.close();
+    if (IS_LINUX) libc.listen(descriptorOf(listener), BACKLOG);
     this.#tcp?.stop(false);
     this.#tcp = listener;
     // A Unix socket cannot be shared between threads.
@@ -87,17 +81,10 @@ export class Listener {
 
   #handlers(): SocketHandler<Accepted> {
     return {
+      ...toOwner,
       open: (socket) => {
-        if (this.#takePlace()) this.#accept(socket);
+        if (this.#takePlace()) this.#accept(socket, DirectSocket.takeOver);
         else socket.end(FULL);
-      },
-      data: (socket, chunk) => socket.data?.onData(chunk),
-      drain: (socket) => socket.data?.onDrain(),
-      end: (socket) => socket.data?.onPeerClosed(),
-      close: (socket) => socket.data?.onSocketClosed(),
-      error: (socket, cause) => {
-        log.error({ err: cause }, "closed a client after an error in the proxy");
-        socket.data?.close();
       },
     };
   }
@@ -105,14 +92,14 @@ export class Listener {
   /** With a `handshake` handler, `open` fires at the TCP connection, so one that stalls is counted and timed. */
   #tlsHandlers({ requestCert }: TLSOptions): SocketHandler<Accepted> {
     return {
-      ...this.#handlers(),
+      ...toOwner,
       open: (socket) => this.#beginHandshake(socket),
       handshake: (socket, success, cause) => {
         // `success` is also true for a certificate from the wrong authority.
         if (!success || (requestCert && !socket.authorized)) return this.#refuseHandshake(socket, cause?.message);
         if (!this.#handshakes.get(socket)?.placed) return void socket.end(FULL);
         this.#endHandshake(socket);
-        this.#accept(socket);
+        this.#accept(socket, leaveWithBun);
       },
       close: (socket) => {
         if (this.#endHandshake(socket)) this.#proxy.counters.add(Count.connected_clients, -1);
@@ -162,12 +149,16 @@ export class Listener {
     return false;
   }
 
-  #accept(socket: Socket<Accepted>): void {
+  #accept(socket: Socket<Accepted>, handOver: typeof leaveWithBun): void {
     const { counters, settings, sessions } = this.#proxy;
     counters.add(Count.connections_total);
     if (settings.tcp_keepalive > 0) socket.setKeepAlive(true, settings.tcp_keepalive * 1000);
     const id = Number(Atomics.add(this.#admission.lastClientId, 0, 1n)) + 1;
-    socket.data = new Client(this.#proxy, id, socket as Socket<Client>, this.#limits);
-    sessions.set(id, socket.data.session);
+    const { remoteAddress, remotePort } = socket;
+    const address = remotePort ? addressOf({ host: remoteAddress, port: remotePort }) : `${settings.unix_socket}:0`;
+    const localAddress = remotePort ? addressOf({ host: socket.localAddress, port: socket.localPort }) : address;
+    const bind = (owner: SocketOwner) => handOver(socket, owner);
+    const client = new Client(this.#proxy, id, { address, localAddress, bind }, this.#limits);
+    sessions.set(id, client.session);
   }
 }

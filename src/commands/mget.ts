@@ -252,8 +252,9 @@ export class Gather {
   /** Takes over the reply's hold on its read. One hold for each read is enough. */
   #hold({ chunk }: Reply): void {
     const held = this.#held;
+    if (chunk === null) return;
     if (held.length > 0 && held[held.length - 1] === chunk) chunk.release();
-    else held.push(chunk as Chunk);
+    else held.push(chunk);
   }
 
   #keep(key: number, value: Reply): void {

@@ -1,4 +1,5 @@
-import { Chunk } from "./chunk.ts";
+import type { Chunk } from "./chunk.ts";
+import { copies, SMALL_COPY } from "./copies.ts";
 import { hasBody, membersOf, Reply } from "./reply.ts";
 
 const CR = 0x0d;
@@ -40,27 +41,25 @@ export class ReplyReader {
     this.#sink = sink;
   }
 
-  /** Takes `bytes` for its own. Returns false when the stream is not RESP; the reader is then of no further use. */
-  feed(bytes: Buffer): boolean {
-    const chunk = new Chunk(bytes);
+  /** Returns false when the stream is not RESP; the reader is then of no further use. */
+  feed(chunk: Chunk, from: number, end: number): boolean {
+    const { bytes } = chunk;
     const sink = this.#sink;
-    const end = bytes.length;
-    for (let start = 0, next = 0; start < end; start = next) {
+    for (let start = from, next = from; start < end; start = next) {
       next = this.#pieces === null ? wholeScalarEnd(bytes, start, end) : INCOMPLETE;
       if (next === INCOMPLETE) next = this.#scan(bytes, start, end);
       if (next === MALFORMED) return false;
       if (next !== INCOMPLETE && this.#pieces === null) {
         const lent = bytes[start] !== MINUS && sink.borrowsNext();
-        sink.onReply((lent ? Reply.borrowed : Reply.of(bytes)).cutFrom(chunk, start, next));
+        sink.onReply(lent ? Reply.borrowed.cutFrom(chunk, start, next) : toKeep(chunk, start, next));
       } else if (next !== INCOMPLETE) {
-        sink.onReply(this.#assemble(Reply.of(bytes).cutFrom(chunk, start, next)));
+        sink.onReply(this.#assemble(toKeep(chunk, start, next)));
       } else {
         next = end;
         this.#pieces ??= [];
-        this.#pieces.push(Reply.of(bytes).cutFrom(chunk, start, end));
+        this.#pieces.push(toKeep(chunk, start, end));
       }
     }
-    chunk.release();
     return true;
   }
 
@@ -118,6 +117,13 @@ export class ReplyReader {
     else this.#owed += membersOf(type, count);
     return at + 1;
   }
+}
+
+/** A small reply is copied, since its holder may keep it for long, and it would pin the whole chunk. */
+function toKeep(chunk: Chunk, start: number, end: number): Reply {
+  if (end - start > SMALL_COPY) return Reply.of(chunk.bytes).cutFrom(chunk, start, end);
+  const at = copies.add(chunk.bytes, start, end);
+  return Reply.of(copies.bytes, at, at + end - start);
 }
 
 /** The common case, with no state: a bulk string or a one-line reply that lies whole in the chunk. */

@@ -1,3 +1,4 @@
+import { copies, SMALL_COPY } from "./copies.ts";
 import { encodeCommand, type Frame, NO_BYTES } from "./frame.ts";
 import { splitInline } from "./inline.ts";
 import { Queue } from "./queue.ts";
@@ -30,6 +31,8 @@ export class RequestReader {
   #bytes: Buffer = NO_BYTES;
   #at = 0;
   #end = 0;
+  /** Up to where `#bytes` may be filled. */
+  #capacity = 0;
   /** Where the frame that `peek` last gave ends. */
   #next = 0;
   #waiting: Queue<Buffer> | null = null;
@@ -44,13 +47,16 @@ export class RequestReader {
     return this.#end - this.#at + this.#waitingSize;
   }
 
-  push(chunk: Buffer): void {
-    if (this.#at === this.#end && this.#waiting === null) {
-      this.#adopt(chunk, chunk.length);
+  /** Copies the bytes. */
+  push(bytes: Buffer, start: number, end: number): void {
+    const size = end - start;
+    if (this.#at === this.#end && this.#waiting === null && size <= SMALL_COPY) {
+      const at = copies.add(bytes, start, end);
+      this.#adopt(copies.bytes, at, at + size);
     } else {
       this.#waiting ??= new Queue();
-      this.#waiting.push(chunk);
-      this.#waitingSize += chunk.length;
+      this.#waiting.push(Buffer.copyBytesFrom(bytes, start, size));
+      this.#waitingSize += size;
     }
   }
 
@@ -75,20 +81,20 @@ export class RequestReader {
 
   consume(): void {
     this.#at = this.#next;
-    if (this.#at === this.#end) this.#adopt(NO_BYTES, 0);
+    if (this.#at === this.#end) this.#adopt(NO_BYTES, 0, 0);
   }
 
   clear(): void {
-    this.#adopt(NO_BYTES, 0);
+    this.#adopt(NO_BYTES, 0, 0);
     this.#next = 0;
     this.#waiting = null;
     this.#waitingSize = 0;
   }
 
-  #adopt(bytes: Buffer, end: number): void {
+  #adopt(bytes: Buffer, start: number, end: number): void {
     this.#bytes = bytes;
-    this.#at = 0;
-    this.#end = end;
+    this.#at = start;
+    this.#end = this.#capacity = end;
   }
 
   #refill(waiting: Queue<Buffer>): void {
@@ -97,14 +103,15 @@ export class RequestReader {
       const held = this.#end - this.#at;
       this.#waitingSize -= chunk.length;
       if (held === 0) {
-        this.#adopt(chunk, chunk.length);
+        this.#adopt(chunk, 0, chunk.length);
         continue;
       }
-      if (this.#end + chunk.length > this.#bytes.length) {
+      if (this.#end + chunk.length > this.#capacity) {
         // Doubling keeps a frame of many arguments linear. The margin leaves room for the chunk that ends this one.
         const margin = Math.min(this.#waitingSize, 512 * 1024);
         const grown = Buffer.allocUnsafeSlow(Math.max(2 * held, held + chunk.length, this.#needed + margin));
-        this.#adopt(grown, this.#bytes.copy(grown, 0, this.#at, this.#end));
+        this.#adopt(grown, 0, this.#bytes.copy(grown, 0, this.#at, this.#end));
+        this.#capacity = grown.length;
       }
       this.#end += chunk.copy(this.#bytes, this.#end);
     } while (this.#end - this.#at < this.#needed);

@@ -11,22 +11,34 @@ let open = false;
 let micros = 0;
 const clock = new Float64Array(1);
 
-function begin(): void {
+/** For a loop that ends its turns itself. */
+export function beginTurn(): void {
   open = true;
   clock[0] = performance.now();
   micros = (clock[0] * 1000) | 0;
-  setImmediate(finish);
 }
 
-function finish(): void {
+/** Writes what the turn has produced. Returns whether that, or `afterwards`, has produced more. */
+export function finishTurn(afterwards?: () => void): boolean {
   // What a flush produces waits for the next turn, so that one busy client cannot keep this one going.
   const count = dirtyCount;
   for (let i = 0; i < count; i++) (dirty[i] as Flushable).flush();
   const later = dirtyCount - count;
   for (let i = 0; i < dirtyCount; i++) dirty[i] = i < later ? dirty[count + i] : null;
   dirtyCount = later;
+  afterwards?.();
   open = false;
-  if (later > 0) begin();
+  return dirtyCount > 0;
+}
+
+/** For a turn of Bun's loop. */
+function begin(): void {
+  beginTurn();
+  setImmediate(finish);
+}
+
+function finish(): void {
+  if (finishTurn()) begin();
 }
 
 export function flushThisTurn(item: Flushable): void {

@@ -1,0 +1,121 @@
+import { ptr } from "bun:ffi";
+import { descriptorOf, IS_LINUX, libc } from "./libc.ts";
+import { BROKEN, forget, type Polled, READABLE, setInterest, startPolling, WRITABLE, watch } from "./poller.ts";
+import { Slab } from "./slab.ts";
+import { leaveWithBun, type Socket, type SocketOwner } from "./socket.ts";
+
+const MSG_NOSIGNAL = 0x4000;
+const SHUT_WR = 1;
+const [SOL_SOCKET, SO_LINGER] = [1, 13];
+const NO_LINGER = Int32Array.of(1, 0);
+const CLOSED = -1;
+
+/** A socket whose last read was this long reads into the large slab. A reply that waits then pins little besides. */
+const BULKY = 16 * 1024;
+const smallSlab = new Slab(64 * 1024, BULKY);
+const largeSlab = new Slab(512 * 1024, 128 * 1024);
+
+const { recv, send } = libc;
+let polling: boolean | undefined;
+
+/** An open, plain socket that Bun has handed over to the worker's own loop. */
+export class DirectSocket implements Socket, Polled {
+  /** Nothing else has this descriptor, so it cannot come to mean another connection before `close`. */
+  declare descriptor: number;
+  declare readonly owner: SocketOwner;
+  declare interest: number;
+  declare bulky: boolean;
+  declare ended: boolean;
+
+  private constructor(descriptor: number, owner: SocketOwner) {
+    this.descriptor = descriptor;
+    this.owner = owner;
+    this.interest = READABLE;
+    this.bulky = false;
+    this.ended = false;
+  }
+
+  /** Call it in `open`, with the socket's options set. Where Bun must go on serving the socket, that is returned. */
+  static takeOver(socket: Bun.Socket<SocketOwner | undefined>, owner: SocketOwner): Socket {
+    polling ??= IS_LINUX && startPolling(descriptorOf(socket));
+    const descriptor = polling ? libc.dup(descriptorOf(socket)) : CLOSED;
+    if (descriptor === CLOSED) return leaveWithBun(socket, owner);
+    const direct = new DirectSocket(descriptor, owner);
+    if (!watch(descriptor, direct)) {
+      libc.close(descriptor);
+      return leaveWithBun(socket, owner);
+    }
+    socket.data = undefined;
+    socket.close();
+    return direct;
+  }
+
+  write(bytes: Buffer, offset: number, length: number): number {
+    // The kernel would send whatever lies there.
+    if (offset + length > bytes.length) throw new RangeError("a write reaches beyond its buffer");
+    const written = send(this.descriptor, offset === 0 ? bytes : ptr(bytes, offset), length, MSG_NOSIGNAL);
+    // A failure other than a full buffer shows as BROKEN in the next turn.
+    if (written < length) this.#want(this.interest | WRITABLE);
+    return written;
+  }
+
+  onReady(events: number): void {
+    try {
+      if ((events & WRITABLE) !== 0) {
+        this.#want(this.interest & ~WRITABLE);
+        this.owner.onDrain();
+      }
+      if (events !== WRITABLE && this.descriptor !== CLOSED) this.#read((events & BROKEN) !== 0);
+    } catch (thrown) {
+      this.owner.onError(thrown);
+    }
+  }
+
+  /** A broken socket is read to its end even while paused, as it would be reported again and again. */
+  #read(broken: boolean): void {
+    const slab = this.bulky ? largeSlab : smallSlab;
+    const start = slab.makeRoom();
+    const length = recv(this.descriptor, slab.addressOf(start), slab.size - start, 0);
+    if (length > 0) {
+      this.bulky = length >= BULKY;
+      this.owner.onData(slab.fill(length), start, start + length);
+    } else if (broken) {
+      this.close();
+      this.owner.onSocketClosed(length === 0 ? undefined : "the connection broke");
+    } else if (length === 0) {
+      this.ended = true;
+      this.pause();
+      this.owner.onPeerClosed();
+    }
+  }
+
+  #want(interest: number): void {
+    if (interest === this.interest || this.descriptor === CLOSED) return;
+    this.interest = interest;
+    setInterest(this.descriptor, interest);
+  }
+
+  pause(): void {
+    this.#want(this.interest & ~READABLE);
+  }
+
+  resume(): void {
+    if (!this.ended) this.#want(this.interest | READABLE);
+  }
+
+  shutdown(): void {
+    libc.shutdown(this.descriptor, SHUT_WR);
+  }
+
+  close(): void {
+    if (this.descriptor === CLOSED) return;
+    forget(this.descriptor);
+    libc.close(this.descriptor);
+    this.descriptor = CLOSED;
+  }
+
+  terminate(): void {
+    libc.setsockopt(this.descriptor, SOL_SOCKET, SO_LINGER, NO_LINGER, NO_LINGER.byteLength);
+    this.close();
+  }
+}

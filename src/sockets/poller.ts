@@ -1,0 +1,115 @@
+// A worker's own event loop, on Linux. Bun's costs a quarter of a GET: a new buffer, a call into the engine and a run of
+// microtasks for each read, and much upkeep for each turn. So the worker waits here, and Bun's loop is one more
+// descriptor in this one: it gets a turn as soon as it has an event, and every `TIMER_MS` for its timers.
+import { drainMicrotasks } from "bun:jsc";
+import { readdirSync, readFileSync, readlinkSync } from "node:fs";
+import { beginTurn, finishTurn, turnMillis } from "../resp/turn.ts";
+import { libc } from "./libc.ts";
+
+export const READABLE = 0x1;
+export const WRITABLE = 0x4;
+/** EPOLLERR and EPOLLHUP, which are reported whatever is asked for. */
+export const BROKEN = 0x8 | 0x10;
+
+/** A wait shorter than the kernel's tick sets the timer hardware each time, which costs all that this loop saves. */
+const TIMER_MS = 5;
+const MOST_EVENTS = 1024;
+const [ADD, MODIFY] = [1, 3];
+const CLOSE_ON_EXEC = 0x80000;
+/** `struct epoll_event` in 32-bit words. Only x86-64 packs it. */
+const [EVENT_WORDS, DESCRIPTOR_AT] = process.arch === "x64" ? [3, 1] : [4, 2];
+
+const { epoll_wait } = libc;
+const events = new Int32Array(MOST_EVENTS * EVENT_WORDS);
+const wanted = new Int32Array(EVENT_WORDS);
+
+export interface Polled {
+  onReady(events: number): void;
+  close(): void;
+}
+
+/** By descriptor. */
+const polled: (Polled | null)[] = [];
+let epoll = -1;
+let bunsEpoll = -1;
+
+/** The epoll descriptor that watches `descriptor`, or -1 where /proc does not tell. */
+function epollOf(descriptor: number): number {
+  const entry = new RegExp(`^tfd: +${descriptor} `, "m");
+  const watchesIt = (name: string): boolean => {
+    try {
+      const isEpoll = readlinkSync(`/proc/self/fd/${name}`) === "anon_inode:[eventpoll]";
+      return isEpoll && entry.test(readFileSync(`/proc/self/fdinfo/${name}`, "latin1"));
+    } catch {
+      // It has been closed since it was listed.
+      return false;
+    }
+  };
+  return Number(readdirSync("/proc/self/fd").find(watchesIt) ?? -1);
+}
+
+function control(operation: number, descriptor: number, interest: number): boolean {
+  wanted[0] = interest;
+  wanted[DESCRIPTOR_AT] = descriptor;
+  return libc.epoll_ctl(epoll, operation, descriptor, wanted) === 0;
+}
+
+/** Takes over this thread's waiting. `sample` is any descriptor that Bun watches. Returns false if it cannot. */
+export function startPolling(sample: number): boolean {
+  bunsEpoll = epollOf(sample);
+  epoll = bunsEpoll < 0 ? -1 : libc.epoll_create1(CLOSE_ON_EXEC);
+  if (epoll < 0 || !control(ADD, bunsEpoll, READABLE)) return false;
+  // Descriptors belong to the process, and the clients of a worker that crashed would wait for ever.
+  process.on("exit", () => {
+    for (const item of polled) item?.close();
+    libc.close(epoll);
+  });
+  setImmediate(run);
+  return true;
+}
+
+export function watch(descriptor: number, item: Polled): boolean {
+  if (!control(ADD, descriptor, READABLE)) return false;
+  while (polled.length <= descriptor) polled.push(null);
+  polled[descriptor] = item;
+  return true;
+}
+
+export function setInterest(descriptor: number, interest: number): void {
+  control(MODIFY, descriptor, interest);
+}
+
+/** Closing the descriptor takes it out of the kernel's set. */
+export function forget(descriptor: number): void {
+  polled[descriptor] = null;
+}
+
+/** Returns whether Bun's loop needs a turn. */
+function serve(count: number): boolean {
+  let bunsTurn = count <= 0;
+  for (let at = 0; at < count * EVENT_WORDS; at += EVENT_WORDS) {
+    const descriptor = events[at + DESCRIPTOR_AT];
+    if (descriptor === bunsEpoll) bunsTurn = true;
+    else polled[descriptor]?.onReady(events[at]);
+  }
+  return bunsTurn;
+}
+
+/** Microtasks produce output, and writing it produces microtasks. Returns whether output is left. */
+function settle(): boolean {
+  drainMicrotasks();
+  return finishTurn(drainMicrotasks);
+}
+
+function run(): void {
+  beginTurn();
+  const until = turnMillis() + TIMER_MS;
+  let outputLeft = settle();
+  for (let bunsTurn = false; !bunsTurn; ) {
+    const count = epoll_wait(epoll, events, MOST_EVENTS, outputLeft ? 0 : TIMER_MS);
+    beginTurn();
+    bunsTurn = serve(count) || turnMillis() >= until;
+    outputLeft = settle();
+  }
+  setImmediate(run);
+}
