@@ -37,7 +37,8 @@ export class DirectSocket implements Socket, Polled {
 
   /** Call it in `open`, with the socket's options set. Where Bun must go on serving the socket, that is returned. */
   static takeOver(socket: Bun.Socket<SocketOwner | undefined>, owner: SocketOwner): Socket {
-    polling ??= IS_LINUX && startPolling(descriptorOf(socket));
+    // The loop never ends, and a command on the main thread must.
+    polling ??= IS_LINUX && !Bun.isMainThread && startPolling(descriptorOf(socket));
     const descriptor = polling ? libc.dup(descriptorOf(socket)) : CLOSED;
     if (descriptor === CLOSED) return leaveWithBun(socket, owner);
     const direct = new DirectSocket(descriptor, owner);
