@@ -13,6 +13,7 @@ import {
 import { destroyGroup, StreamRead } from "./streams.ts";
 import { clientUnblock, serveUnblocking } from "./unblock.ts";
 import { serveUnfinished } from "./unfinished.ts";
+import { serveWakings } from "./waking.ts";
 
 const IN_KEY_ORDER = "across slots the keys are tried one after another, in their order";
 
@@ -58,5 +59,6 @@ export const blockingCommands: Family = {
     serveLines(proxy);
     serveUnblocking(proxy);
     serveUnfinished(proxy);
+    serveWakings(proxy);
   },
 };

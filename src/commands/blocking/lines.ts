@@ -5,6 +5,7 @@ import type { Reply } from "../../resp/reply.ts";
 import { Topic } from "../../threads/topic.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import { countWaitedKey, hasWaiters } from "./presence.ts";
 
 const REARM_MS = 100;
 const NO_SUCH_KEY = -2;
@@ -25,17 +26,36 @@ interface Waiter {
   wake(): void;
 }
 
+function byTicket(a: Waiter, b: Waiter): number {
+  return a.ticket - b.ticket;
+}
+
 /** Greater than any that a worker has drawn before. Workers' clocks differ by milliseconds, so they cannot serve. */
 export function nextTicket({ counters }: ProxyContext): number {
   counters.add(Count.wait_tickets_total);
   return counters.total(Count.wait_tickets_total);
 }
 
-export function lineId({ names }: Invocation, key: Key, { kind }: Interest): string {
-  return `${names.backendDatabase} ${key.stored.length} ${key.stored} ${kind}`;
+/** Names one line on every worker. */
+interface LineId {
+  stored: string;
+  kind: string;
 }
 
-const linesOf = perWorker(() => new Map<string, Line>());
+export function lineId({ names }: Invocation, { stored }: Key, { kind }: Interest): LineId {
+  return { stored, kind: `${names.backendDatabase} ${kind}` };
+}
+
+/** By stored name, then by kind. */
+const linesOf = perWorker(() => new Map<string, Map<string, Line>>());
+
+function findLine(proxy: ProxyContext, { stored, kind }: LineId): Line | undefined {
+  return linesOf(proxy).get(stored)?.get(kind);
+}
+
+export function linesFor(proxy: ProxyContext, stored: string): Line[] {
+  return [...(linesOf(proxy).get(stored)?.values() ?? [])];
+}
 
 /** One worker's waiters for one key, oldest first. A change wakes only the first, and each that leaves wakes the next. */
 export class Line implements Watcher {
@@ -45,13 +65,14 @@ export class Line implements Watcher {
   stirs = 0;
   /** Why the key cannot be watched at present. */
   failure: Reply | null = null;
-  readonly #waiters = new Set<Waiter>();
+  #waiters = new Set<Waiter>();
+  #newestTicket = 0;
   #observers: Waiter[] = [];
   #retry: Timer | undefined;
 
   private constructor(
     readonly proxy: ProxyContext,
-    readonly id: string,
+    readonly id: LineId,
     readonly backendDatabase: number,
     readonly key: Key,
     readonly interest: Interest,
@@ -59,14 +80,32 @@ export class Line implements Watcher {
 
   static join(invocation: Invocation, key: Key, interest: Interest, waiter: Waiter): Line {
     const { proxy, names } = invocation;
-    const line = linesOf(proxy).getOrInsertComputed(
-      lineId(invocation, key, interest),
-      (id) => new Line(proxy, id, names.backendDatabase, key, interest),
-    );
-    const opens = line.#waiters.size === 0;
-    line.#waiters.add(waiter);
-    if (opens) void line.look();
+    const id = lineId(invocation, key, interest);
+    const line = linesOf(proxy)
+      .getOrInsertComputed(id.stored, () => new Map())
+      .getOrInsertComputed(id.kind, () => new Line(proxy, id, names.backendDatabase, key, interest));
+    line.#add(waiter);
     return line;
+  }
+
+  #add(waiter: Waiter): void {
+    const opens = this.#waiters.size === 0;
+    this.#waiters.add(waiter);
+    // Its first look at the keys may have taken longer than that of a waiter that came after it.
+    if (waiter.ticket < this.#newestTicket) this.#waiters = new Set([...this.#waiters].sort(byTicket));
+    this.#newestTicket = Math.max(this.#newestTicket, waiter.ticket);
+    if (!opens) return;
+    countWaitedKey(this.proxy, this.key.name, 1);
+    void this.look();
+  }
+
+  #close(): void {
+    const { proxy, id, key } = this;
+    const lines = linesOf(proxy).get(id.stored);
+    if (lines?.delete(id.kind) && lines.size === 0) linesOf(proxy).delete(id.stored);
+    countWaitedKey(proxy, key.name, -1);
+    proxy.keyWatch.unwatch(key.stored, this);
+    clearTimeout(this.#retry);
   }
 
   get first(): Waiter | undefined {
@@ -75,11 +114,7 @@ export class Line implements Watcher {
 
   leave(waiter: Waiter): void {
     if (!this.#waiters.delete(waiter)) return;
-    if (this.#waiters.size === 0) {
-      linesOf(this.proxy).delete(this.id);
-      this.proxy.keyWatch.unwatch(this.key.stored, this);
-      clearTimeout(this.#retry);
-    }
+    if (this.#waiters.size === 0) this.#close();
     if (this.stirred) this.first?.wake();
     this.#notify();
   }
@@ -137,33 +172,41 @@ export class Line implements Watcher {
 }
 
 interface Turn {
-  id: string;
+  id: LineId;
   ticket: number;
 }
 
 const turns = new Topic<Turn, boolean>("blocking turn");
-const groupChanges = new Topic<string, void>("consumer group changed");
+const groupChanges = new Topic<LineId, void>("consumer group changed");
 
 async function serveBefore(proxy: ProxyContext, { id, ticket }: Turn): Promise<boolean> {
-  return (await linesOf(proxy).get(id)?.serveBefore(ticket)) ?? false;
+  return (await findLine(proxy, id)?.serveBefore(ticket)) ?? false;
 }
 
 export function serveLines(proxy: ProxyContext): void {
   turns.serve((turn) => serveBefore(proxy, turn));
-  groupChanges.serve((id) => linesOf(proxy).get(id)?.onChange());
+  groupChanges.serve((id) => findLine(proxy, id)?.onChange());
+}
+
+/** Spares a lone worker the trip through the main thread. `own` is what serves the topic. */
+export async function askEveryWorker<Question, Answer>(
+  proxy: ProxyContext,
+  topic: Topic<Question, Answer>,
+  question: Question,
+  own: (proxy: ProxyContext, question: Question) => Promise<Answer>,
+): Promise<Answer[]> {
+  return proxy.settings.workers === 1 ? [await own(proxy, question)] : topic.askWorkers(question);
 }
 
 /**
  * Lets the older waiters of every worker go first. Each waits only for older ones, so none can wait in a circle.
  * Resolves with false if one of them still waits: the key was empty, and whatever comes next is that waiter's.
  */
-export async function awaitTurn(proxy: ProxyContext, id: string, ticket: number): Promise<boolean> {
-  if (proxy.counters.total(Count.blocked_clients) === 0) return true;
-  if (proxy.settings.workers === 1) return !(await serveBefore(proxy, { id, ticket }));
-  return !(await turns.askWorkers({ id, ticket })).includes(true);
+export async function awaitTurn(proxy: ProxyContext, id: LineId, ticket: number): Promise<boolean> {
+  return !hasWaiters(proxy) || !(await askEveryWorker(proxy, turns, { id, ticket }, serveBefore)).includes(true);
 }
 
 /** For a change on which the key watch is silent. */
-export async function stirEverywhere(id: string): Promise<void> {
+export async function stirEverywhere(id: LineId): Promise<void> {
   await groupChanges.askWorkers(id);
 }

@@ -4,7 +4,7 @@ import { Count } from "../../metrics/counters.ts";
 import { nilArray } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation, Key } from "../invocation.ts";
-import { awaitTurn, type Interest, Line, nextTicket } from "./lines.ts";
+import { awaitTurn, type Interest, Line } from "./lines.ts";
 import { awaitTransactions } from "./unfinished.ts";
 import type { Wait } from "./wait.ts";
 
@@ -17,16 +17,18 @@ async function catchUp(stirred: Line, preferred: Line[]): Promise<void> {
   await Promise.all(preferred.filter((line) => line.failure === null).map((line) => line.look()));
 }
 
+/** `ticket` was drawn when the command arrived. */
 export async function park(
   invocation: Invocation,
   wait: Wait,
+  ticket: number,
   keys: Key[],
   interestIn: (key: Key) => Interest,
   take: Take,
 ): Promise<Reply> {
   const { proxy, protocol } = invocation;
   let resume = (): void => {};
-  const waiter = { ticket: nextTicket(proxy), wake: () => resume() };
+  const waiter = { ticket, wake: () => resume() };
   const lines = wait.over ? [] : keys.map((key) => Line.join(invocation, key, interestIn(key), waiter));
   const splitsBefore = proxy.counters.total(Count.split_transactions_total);
   let caughtUp = false;
@@ -36,7 +38,7 @@ export async function park(
       caughtUp = true;
       await catchUp(line, lines.slice(0, lines.indexOf(line)));
     }
-    return line.interest.solitary ?? awaitTurn(proxy, line.id, waiter.ticket);
+    return line.interest.solitary ?? awaitTurn(proxy, line.id, ticket);
   };
   try {
     if (!wait.over) wait.block();

@@ -12,8 +12,10 @@ import { isWord } from "../key-positions.ts";
 import { blockOnLease } from "./leased.ts";
 import { awaitTurn, lineId, nextTicket } from "./lines.ts";
 import { park, withoutBlocking } from "./park.ts";
+import { countMover } from "./presence.ts";
 import { millisecondsOf, type TimeoutArgument } from "./timeout.ts";
 import { Wait } from "./wait.ts";
+import { handOver } from "./waking.ts";
 
 /** How one blocking command takes from a key, and how that is undone. */
 export interface Pop {
@@ -95,18 +97,18 @@ async function popAcrossSlots(invocation: Invocation, pop: Pop, wait: Wait, inTr
     const reply = wait.interruption ?? (await take(key));
     if (!reply.isNull) return reply;
   }
-  return park(
-    invocation,
-    wait,
-    keys,
-    () => pop,
-    async (key) => {
-      const reply = await take(key);
-      if (!isWrongType(reply)) return reply.isNull ? null : reply;
-      // As in Redis, a waiter sleeps on when its key takes another type, but not when a move's destination has one.
-      return pop.asMove && (await typeOf(key)).text === "list" ? reply : null;
-    },
-  );
+  const takeOnWaking = async (key: Key): Promise<Reply | null> => {
+    const reply = await (pop.asMove ? handOver(invocation, () => take(key)) : take(key));
+    if (!isWrongType(reply)) return reply.isNull ? null : reply;
+    // As in Redis, a waiter sleeps on when its key takes another type, but not when a move's destination has one.
+    return pop.asMove && (await typeOf(key)).text === "list" ? reply : null;
+  };
+  if (pop.asMove) countMover(proxy, 1);
+  try {
+    return await park(invocation, wait, ticket, keys, () => pop, takeOnWaking);
+  } finally {
+    if (pop.asMove) countMover(proxy, -1);
+  }
 }
 
 async function putBack(invocation: Invocation, pop: Pop, reply: Reply): Promise<void> {

@@ -182,12 +182,12 @@ export class StreamRead {
     // A plain read takes nothing from other readers, so it has a line to itself.
     const interestIn = (key: Key): Interest =>
       group === null ? { kind: `reader ${session.id} ${key.index}`, solitary: true } : interestOfGroup(group);
+    const ticket = nextTicket(proxy);
     if (group !== null) {
-      const ticket = nextTicket(proxy);
       await Promise.all(keys.map((key) => awaitTurn(proxy, lineId(invocation, key, interestIn(key)), ticket)));
     }
     const reply = wait.interruption ?? (await this.#readAll());
-    return reply.isNull ? park(invocation, wait, keys, interestIn, (key) => this.#readOnWaking(key)) : reply;
+    return reply.isNull ? park(invocation, wait, ticket, keys, interestIn, (key) => this.#readOnWaking(key)) : reply;
   }
 
   async #readOnWaking(key: Key): Promise<Reply | null> {
