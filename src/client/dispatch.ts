@@ -1,5 +1,7 @@
 // From a parsed frame to a request on its way. Returning false leaves the frame unread until the client's queue empties.
 import { NO_SLOT } from "../backend/call.ts";
+import { mayWake } from "../commands/blocking/presence.ts";
+import { followWaiters } from "../commands/blocking/waking.ts";
 import { OTHER_COMMANDS } from "../commands/catalog.ts";
 import { Command } from "../commands/command.ts";
 import { perform, replyFor, sendPlan } from "../commands/execute.ts";
@@ -42,6 +44,7 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
   const { bytes, offsets } = frame;
   const keyStart = offsets[2];
   const keyEnd = offsets[3];
+  if (command.feeds && mayWake(session.proxy, bytes, keyStart, keyEnd)) return interpret(queue, frame, true);
   const prefix = session.names.prefixOfBytes(bytes, keyStart, keyEnd);
   const slot = session.names.slotOfBytes(prefix, bytes, keyStart, keyEnd);
   const flags = command.writes ? WRITES : command.callFlags;
@@ -141,8 +144,10 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
   if (plan) {
     if (!plan.parts.every(({ slot, flags }) => session.admits(slot, flags))) return false;
     const request = begin(queue, frame, command.id, writes, plan.parts.length === 1 ? plan.parts[0].slot : NO_SLOT);
+    const onAnswered = followWaiters(invocation);
     sendPlan(invocation, plan, (reply) => {
       noteWrite(invocation);
+      onAnswered?.();
       request.onReply(reply);
     });
     return true;
@@ -154,6 +159,7 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
     if (session.replyMode === "on" && (command.name === "client|reply" || command.name === "reset"))
       request.flags &= ~SILENT;
     noteWrite(invocation);
+    followWaiters(invocation)?.();
     request.onReply(reply);
   });
   return true;

@@ -1,4 +1,5 @@
 import { ANY_COPY, REPEATABLE } from "../backend/call.ts";
+import { feedsWaiters } from "./blocking/presence.ts";
 import type { CommandSpec } from "./command-spec.ts";
 import { Access, type Policy } from "./policy.ts";
 
@@ -20,6 +21,8 @@ export class Command {
   /** It may change data. */
   readonly writes: boolean;
   readonly cacheable: boolean;
+  /** It can wake a blocked client. */
+  readonly feeds: boolean;
   readonly callFlags: number;
   /** With no more arguments than this, its only key is the first and it can be forwarded unread. Otherwise 0. */
   readonly directUpTo: number;
@@ -45,6 +48,7 @@ export class Command {
     const usual = this.writes ? Access.write : Access.read;
     this.access = policy.access ?? (flags.includes("no_auth") ? Access.anonymous : usual);
     this.cacheable = CACHEABLE.has(name);
+    this.feeds = feedsWaiters(name);
     this.callFlags = readOnly ? REPEATABLE | ANY_COPY : 0;
   }
 
