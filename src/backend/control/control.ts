@@ -3,6 +3,7 @@ import type { Redis } from "ioredis";
 import { type BackendTarget, parseBackends } from "../../config/backend-url.ts";
 import type { Settings } from "../../config/parameters.ts";
 import { backendTls, type TlsOptions } from "../../config/tls.ts";
+import { withTlsAdvice } from "../../config/tls-advice.ts";
 import { log } from "../../metrics/log.ts";
 import { every } from "../../threads/beat.ts";
 import type { NodeView, Topology } from "../topology.ts";
@@ -83,7 +84,7 @@ export class Control {
       return control;
     } catch (error) {
       close();
-      throw signal?.aborted ? signal.reason : error;
+      throw signal?.aborted ? signal.reason : control.#withAdvice(error as Error);
     } finally {
       signal?.removeEventListener("abort", close);
     }
@@ -162,10 +163,15 @@ export class Control {
         if (error instanceof SetupError || this.#closing.signal.aborted) throw error;
         for (const peer of this.#peers.all()) checkUsable(peer);
         if (!wait) throw error;
-        this.#complain("waiting for the backend", error);
+        this.#complain("waiting for the backend", this.#withAdvice(error as Error));
         if (!(await this.#sleep(CONNECT_RETRY_MS))) throw error;
       }
     }
+  }
+
+  #withAdvice(error: Error): Error {
+    error.message = withTlsAdvice(error.message, this.#backends.tls, "backend_tls_ca_file");
+    return error;
   }
 
   async #discover(): Promise<void> {
