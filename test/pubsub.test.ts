@@ -83,6 +83,7 @@ describe.each(backends)("$name", (backend) => {
 
   test("confirmations inside MULTI are EXEC's reply", async () => {
     await pair.compare(["MULTI", "SUBSCRIBE a", "UNSUBSCRIBE a", "PUBLISH a x", "EXEC", "GET a"], { protocol: 2 });
+    await pair.compare(["MULTI", "SET a 1", "SSUBSCRIBE a", "SUNSUBSCRIBE a", "EXEC", "GET a"], { protocol: 2 });
   });
 
   test("messages, receiver counts and PUBSUB are a standalone's", () =>

@@ -1,6 +1,8 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { slotOf } from "../src/backend/slot.ts";
 import { CursorFormat } from "../src/commands/scan/cursor.ts";
+import { pagesOf } from "../src/commands/scan/node-scan.ts";
+import { encoded } from "../src/resp/replies.ts";
 import { backends, FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
 import { populate, scanAll } from "./support/scans.ts";
@@ -160,6 +162,37 @@ test("a node cursor with more bits than fit steps back, so the scan still ends a
     expect(narrow.encode("node", 0, next)).toBeLessThan(1n << 16n);
   }
   expect(found.size).toBe(3000);
+});
+
+test("a walk lists no key twice when the node's table shrinks under it", async () => {
+  await using server = await startStandalone();
+  const selection = { backendDatabase: 0, pattern: "*", type: null, nameOf: (stored) => stored };
+  const direct = { callShard: async (_, args) => encoded(await c.raw(...args)) };
+  using c = await server.connect();
+  const unlinkOthers = "for i = 0, 19999 do redis.call('UNLINK', 'other:' .. i) end";
+  // Whether the node repeats a key depends on where its cursor stands.
+  for (let round = 0; round < 6; round++) {
+    await c.pipeline(["FLUSHALL", `DEBUG POPULATE 2000 kept${round}`, "DEBUG POPULATE 20000 other"]);
+    const names = [];
+    for await (const page of pagesOf(direct, null, selection)) {
+      if (names.length === 0) {
+        await c.call("EVAL", unlinkOthers, 0);
+        await until(async () => !/table size: 32768/.test(await c.call("DEBUG", "HTSTATS", 0)));
+      }
+      names.push(...page);
+    }
+    expect(names.filter((name) => name.startsWith("kept")).length).toBe(2000);
+  }
+});
+
+test("a huge COUNT is served in steps, and gives all the keys at once", async () => {
+  await using server = await startStandalone();
+  await using proxy = await startProxy(server);
+  await server.call("DEBUG", "POPULATE", 20_000);
+  await server.call("CONFIG", "RESETSTAT");
+  const [cursor, names] = await proxy.call("SCAN", 0, "COUNT", 1_000_000);
+  expect([cursor, new Set(names).size, names.length]).toEqual(["0", 20_000, 20_000]);
+  expect(await server.primary.calls("scan")).toBeGreaterThan(3);
 });
 
 test("a scan of a standalone misses nothing when the server restarts", async () => {

@@ -33,6 +33,7 @@ describe.each(backends)("$name", (backend) => {
         "READWRITE",
         "ASKING",
       ],
+      ...["WAIT 0 9223372036854775807", "SCAN 0 NOVALUES"],
       ...["WAIT 0 0", "WAIT 1 1", "WAIT x 0", "WAIT 0 x", "WAIT 0 -1", "MODULE LIST", "MEMORY PURGE", "OBJECT HELP"],
       ...["SLOWLOG RESET", "SLOWLOG GET 0", "SLOWLOG GET -2", "SLOWLOG GET 1 2", "LATENCY RESET", "LATENCY LATEST"],
       ...["LATENCY HISTORY none", "LATENCY GRAPH none", "LATENCY HISTOGRAM lcs", "INFO nothing", "INFO cluster"],
@@ -284,6 +285,7 @@ describe("a cluster with replicas and a password", () => {
     ]) {
       expect(await set(name, "x")).toContain(`argument '${name}'`);
     }
+    expect(await set("maxclients", 4_000_000_000)).toContain("open-file limit");
     const { primary } = cluster.shards[1];
     await primary.call("ACL", "SETUSER", "default", "-config|set");
     expect(await set()).toStartWith("-NOPERM");

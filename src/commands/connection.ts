@@ -5,7 +5,7 @@ import type { Protocol, Reply } from "../resp/reply.ts";
 import { parseInteger } from "../resp/request-reader.ts";
 import type { Login } from "./accounts.ts";
 import { wrongArity } from "./catalog.ts";
-import { NOT_AN_INTEGER, SYNTAX_ERROR } from "./errors.ts";
+import { fail, NOT_AN_INTEGER, SYNTAX_ERROR } from "./errors.ts";
 import type { Invocation } from "./invocation.ts";
 import { isWord } from "./key-positions.ts";
 import { alone, anyNode, type Family, local } from "./policy.ts";
@@ -30,16 +30,16 @@ export function parseDatabase({ mapping }: ProxyContext, text: string): number {
   const database = parseInteger(text);
   if (database === null) throw new ErrorReply(NOT_AN_INTEGER);
   if (database !== (database | 0)) {
-    throw new ErrorReply(error("ERR value is out of range, value must between -2147483648 and 2147483647"));
+    fail("ERR value is out of range, value must between -2147483648 and 2147483647");
   }
-  if (database < 0 || database >= mapping.layout.databases) throw new ErrorReply(error("ERR DB index is out of range"));
+  if (database < 0 || database >= mapping.layout.databases) fail("ERR DB index is out of range");
   return database;
 }
 
 /** Throws Redis's error for a name that would break a line of CLIENT LIST. */
 export function checkClientName(name: string): string {
   if (/^[!-~]*$/.test(name)) return name;
-  throw new ErrorReply(error("ERR Client names cannot contain spaces, newlines or special characters."));
+  fail("ERR Client names cannot contain spaces, newlines or special characters.");
 }
 
 /** A lone password is the default user's, or else Tair's `user:password`. */
@@ -131,6 +131,5 @@ export const connectionCommands: Family = {
       return OK;
     }),
     command: anyNode,
-    "acl|whoami": local(({ session }) => bulk(session.login?.name ?? "")),
   },
 };

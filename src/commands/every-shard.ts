@@ -1,13 +1,15 @@
 // Questions for the whole backend. One failure fails them all, so that no answer is ever partial.
+
 import type { Backend } from "../backend/backend.ts";
 import { type CallOptions, REPEATABLE } from "../backend/call.ts";
 import type { Node } from "../backend/node.ts";
 import type { Shard } from "../backend/shard.ts";
 import { Count } from "../metrics/counters.ts";
 import type { Argument } from "../resp/frame.ts";
-import { ErrorReply, error, orThrow } from "../resp/replies.ts";
+import { orThrow } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { parseInteger } from "../resp/request-reader.ts";
+import { fail } from "./errors.ts";
 import type { Invocation } from "./invocation.ts";
 
 export const READ: CallOptions = { flags: REPEATABLE };
@@ -61,9 +63,7 @@ export async function tellEveryNode(backend: Backend, args: Argument[]): Promise
 
 /** Tair's commands name a shard, or one of its replicas, by its place from 0. */
 export function nodeAt<Item>(items: Item[], index: string): Item {
-  const item = items[parseInteger(index) ?? -1];
-  if (item === undefined) throw new ErrorReply(error("ERR no such db node"));
-  return item;
+  return items[parseInteger(index) ?? -1] ?? fail("ERR no such db node");
 }
 
 /** A map's entries, in either protocol. */

@@ -1,14 +1,16 @@
 // The policy of a keyed command that has no row of its own: send it whole to its keys' slot.
+
 import { MULTI_KEY } from "../backend/call.ts";
 import { absentKey } from "../keyspace/reserved-keys.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
-import { aggregate, bulk, ErrorReply, error } from "../resp/replies.ts";
+import { aggregate, bulk } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import type { CommandSpec } from "./command-spec.ts";
 import { refuseCrossSlot } from "./cross-slot-refusal.ts";
+import { fail } from "./errors.ts";
 import type { Invocation } from "./invocation.ts";
 import { badCountAt, keysAreKnown } from "./key-positions.ts";
-import type { Plan, Policy } from "./policy.ts";
+import { type Plan, type Policy, refuse } from "./policy.ts";
 
 function userName(stored: Reply): Reply {
   return bulk(splitStoredName(stored.text)?.key ?? "");
@@ -52,7 +54,7 @@ export function oneSlotPlan(invocation: Invocation): Plan | null {
   const { keys, command, names } = invocation;
   if (!keysAreKnown(command.spec) && (names.rest !== null || names.pins.length > 0)) {
     const reason = "the backend does not say where all its keys are, so it runs only in database 0 without pins";
-    throw new ErrorReply(error(`ERR ${command.title} is not available here: ${reason}`));
+    fail(`ERR ${command.title} is not available here: ${reason}`);
   }
   // Without keys it is malformed, and any node can say how.
   const slot = keys[0]?.slot ?? 0;
@@ -80,11 +82,7 @@ const oneSlotOnly = acrossSlots(
   ({ proxy, command, database, keys }) => refuseCrossSlot(proxy, `${command.title} must be atomic`, database, keys),
   { class: "refused" },
 );
-const wouldBlock: Policy = {
-  class: "refused",
-  note: "it could block a link that other clients share",
-  answer: ({ command }) => error(`ERR ${command.title} is not available through the proxy: ${wouldBlock.note}`),
-};
+const wouldBlock = refuse("it could block a link that other clients share");
 
 export function forwarded(spec: CommandSpec): Policy {
   if (spec.flags.includes("blocking")) return wouldBlock;

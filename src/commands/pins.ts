@@ -1,4 +1,5 @@
 // PINS: the pins in force with their shards, and those that would have helped.
+
 import { slotOf } from "../backend/slot.ts";
 import { effectivePins } from "../keyspace/mapping.ts";
 import { tagOfPin, tagOfPinnedDatabase } from "../keyspace/stored-names.ts";
@@ -6,6 +7,7 @@ import { array, type Member, map } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { Topic } from "../threads/topic.ts";
 import type { Suggestion } from "./cross-slot-refusal.ts";
+import { sum } from "./every-shard.ts";
 import type { Invocation } from "./invocation.ts";
 import { alone, type Family } from "./policy.ts";
 
@@ -23,8 +25,8 @@ async function pins({ proxy: { mapping, backend }, protocol }: Invocation): Prom
   const suggested = [...Map.groupBy((await listSuggestions.askWorkers()).flat(), ({ flag }) => flag)]
     .map(([flag, tallies]) => ({
       flag,
-      refusals: tallies.reduce((sum, tally) => sum + tally.refusals, 0),
-      splits: tallies.reduce((sum, tally) => sum + tally.splitTransactions, 0),
+      refusals: sum(tallies.map((tally) => tally.refusals)),
+      splits: sum(tallies.map((tally) => tally.splitTransactions)),
     }))
     .sort((a, b) => b.refusals - a.refusals || b.splits - a.splits)
     .map(({ flag, refusals, splits }) =>

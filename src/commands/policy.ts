@@ -68,14 +68,17 @@ export function alone(run: (invocation: Invocation) => Reply | Promise<Reply>, t
   return { class: "exact", run, ...traits };
 }
 
+export function notAvailable({ command }: Invocation, reason: string): Reply {
+  return error(`ERR ${command.title} is not available through the proxy: ${reason}`);
+}
+
 export function refuse(reason: string): Policy {
-  return local(({ command }) => error(`ERR ${command.title} is not available through the proxy: ${reason}`), {
-    class: "refused",
-    note: reason,
-  });
+  return local((invocation) => notAvailable(invocation, reason), { class: "refused", note: reason });
+}
+
+export function askAnyNode({ proxy: { backend }, args, protocol }: Invocation): Promise<Reply> {
+  return backend.callShard(backend.anyShard(), args, { protocol });
 }
 
 /** For a keyless command that every node answers alike. */
-export const anyNode: Policy = alone(({ proxy: { backend }, args, protocol }) =>
-  backend.callShard(backend.anyShard(), args, { protocol }),
-);
+export const anyNode: Policy = alone(askAnyNode);

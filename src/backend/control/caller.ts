@@ -1,6 +1,7 @@
 import type { Settings } from "../../config/parameters.ts";
-import { addressOf, type NodeView, type ShardView, type Topology } from "../topology.ts";
+import { addressOf, type NodeView, type Topology } from "../topology.ts";
 import { type Access, Connection, isReplyError } from "./connection.ts";
+import { includesSlot } from "./slot-ranges.ts";
 
 const RETRY_PAUSE_MS = 20;
 const REDIRECT = /^(MOVED|ASK) (\d+) (\S+)$/;
@@ -71,8 +72,7 @@ export class Caller {
   }
 
   #primaryOf(slot: number): NodeView {
-    const owns = ({ slots }: ShardView): boolean => slots.some(([first, last]) => first <= slot && slot <= last);
-    const shard = this.#router.topology.shards.find(owns);
+    const shard = this.#router.topology.shards.find(({ slots }) => includesSlot(slots, slot));
     if (shard === undefined) throw new Error(`no shard serves slot ${slot}`);
     if (!shard.available) throw new Error(`the primary ${addressOf(shard.primary)} is unavailable`);
     return shard.primary;

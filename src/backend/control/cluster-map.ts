@@ -1,5 +1,6 @@
 import { SLOT_COUNT } from "../slot.ts";
-import { type ClusterView, hasSlots, type NodeLine, type SlotRange, sharesNode } from "./cluster-nodes.ts";
+import { type ClusterView, hasSlots, type NodeLine, sharesNode } from "./cluster-nodes.ts";
+import { includesSlot, type SlotRange } from "./slot-ranges.ts";
 
 /** The best that is known of one node. */
 export interface Member {
@@ -36,7 +37,7 @@ export class ClusterMap {
     for (const [id, member] of this.members) {
       update(member, byReporter.get(id), linesAbout(id, informed), linesAbout(id, current));
     }
-    // Walking the slots is most of the cost of an idle proxy, so it is skipped while the claims stay the same.
+    // Walking the slots is most of the cost of a merge, so it is skipped while the claims stay the same.
     const claims = [...this.members.values()].map(({ line }) => [line.id, line.primaryId, line.epoch, line.slots]);
     if (Bun.deepEquals(claims, this.#assignedFrom)) return;
     this.#assignedFrom = this.#assignSlots(byReporter) ? claims : undefined;
@@ -113,7 +114,7 @@ export class ClusterMap {
   }
 
   #ownerIn(view: ClusterView | undefined, slot: number): Member | undefined {
-    const line = view?.lines.values().find(({ slots }) => slots.some(([first, last]) => first <= slot && slot <= last));
+    const line = view?.lines.values().find(({ slots }) => includesSlot(slots, slot));
     return line && this.members.get(line.id);
   }
 }

@@ -1,6 +1,5 @@
 import type { Address } from "./connection.ts";
-
-export type SlotRange = [first: number, last: number];
+import type { SlotRange } from "./slot-ranges.ts";
 
 /** What one node says of one node: a line of CLUSTER NODES. */
 export interface NodeLine {
@@ -19,8 +18,10 @@ export interface NodeLine {
   /** A replica shows its primary's. */
   epoch: number;
   slots: SlotRange[];
-  /** Only on a node's own line. */
+  /** Slots on their way out or in. Only on a node's own line. */
   migrating: number[];
+  /** Those of them that are on their way in. */
+  importing: number[];
 }
 
 /** One node's whole reply. */
@@ -54,10 +55,13 @@ export function parseClusterNodes(text: string, askedAt: Address): ClusterView |
       epoch: Number(epoch),
       slots: [],
       migrating: [],
+      importing: [],
     };
     for (const item of fields.slice(8)) {
       if (item.startsWith("[")) {
-        line.migrating.push(Number.parseInt(item.slice(1), 10));
+        const slot = Number.parseInt(item.slice(1), 10);
+        line.migrating.push(slot);
+        if (item.includes("-<-")) line.importing.push(slot);
       } else {
         const [first, last = first] = item.split("-");
         line.slots.push([Number(first), Number(last)]);

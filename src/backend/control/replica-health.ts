@@ -19,7 +19,7 @@ interface Mark {
   at: number;
 }
 
-export interface Probe {
+interface Probe {
   startedAt: number;
   /** Undefined when it did not answer. */
   report: Replication | undefined;

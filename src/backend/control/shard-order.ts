@@ -1,4 +1,5 @@
 import type { NodeView } from "../topology.ts";
+import { includesSlot } from "./slot-ranges.ts";
 import type { ShardLayout } from "./source.ts";
 
 export type UnnamedShard = Omit<ShardLayout, "id">;
@@ -18,7 +19,7 @@ export function keepShardOrder(previous: ShardLayout[], shards: UnnamedShard[], 
   };
   inherit((shard, old) => shard.slots.length > 0 && shard.primary.id === old.primary.id);
   inherit((shard, old) => shard.slots.length > 0 && old.replicas.some(({ id }) => id === shard.primary.id));
-  inherit((shard, old) => old.slots.some(([first, last]) => first <= firstSlot(shard) && firstSlot(shard) <= last));
+  inherit((shard, old) => includesSlot(old.slots, firstSlot(shard)));
   inherit((shard, old) => shard.primary.id === old.primary.id);
 
   const ordered: ShardLayout[] = [];

@@ -1,5 +1,4 @@
 // From a command as a node ran it to the command as a client knows it.
-
 import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary, unwrapScript } from "../../keyspace/script-wrapper.ts";
 import { isReserved, PUBLISHED, withoutPrefixes } from "../../keyspace/stored-names.ts";
 import { Command } from "../command.ts";

@@ -1,5 +1,6 @@
 import { array, integer, NO_REPLY, sequence } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { fail } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, alone, type Family, type Policy } from "../policy.ts";
 import { arrivalsOf } from "./arrivals.ts";
@@ -56,7 +57,11 @@ export const pubsubCommands: Family = {
   policies: {
     subscribe: subscribing("channel"),
     psubscribe: subscribing("pattern"),
-    ssubscribe: subscribing("sharded"),
+    ssubscribe: {
+      ...subscribing("sharded"),
+      // Redis lets only the two older kinds into a transaction.
+      planInTransaction: () => fail("ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client"),
+    },
     unsubscribe: unsubscribing("channel"),
     punsubscribe: unsubscribing("pattern"),
     sunsubscribe: unsubscribing("sharded"),

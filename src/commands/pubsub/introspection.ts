@@ -3,11 +3,11 @@ import type { Shard } from "../../backend/shard.ts";
 import { compileGlob } from "../../keyspace/glob.ts";
 import { array, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { askEveryShard, askShard, pairsOf, READ } from "../every-shard.ts";
+import { askEveryShard, askShard, pairsOf, READ, sum } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import type { Kind } from "./source.ts";
-import { isTap, slotOf, TAP_LABEL } from "./taps.ts";
+import { homeSlot, isTap, TAP_LABEL } from "./taps.ts";
 
 const LIST_TAPS = ["PUBSUB", "CHANNELS", `${TAP_LABEL}*`];
 
@@ -20,7 +20,7 @@ export async function listChannels({ backend }: ProxyContext, kind: Kind, args: 
 export async function countSubscribers(kind: Kind, { proxy, args }: Invocation): Promise<Reply> {
   const { backend, mapping } = proxy;
   const channels = args.slice(2);
-  const slotFor = (channel: string): number => slotOf(mapping, kind, channel);
+  const slotFor = (channel: string): number => homeSlot(mapping, kind, channel);
   const counts = new Map<string, Reply>();
   const groups = Map.groupBy(channels, (channel) => backend.ownerOf(slotFor(channel)));
   await Promise.all(
@@ -54,5 +54,5 @@ export async function countTapsHearing({ backend }: ProxyContext, slot: number, 
   const hearing = labels.filter((label) => compileGlob(label.slice(TAP_LABEL.length))(channel));
   if (hearing.length === 0) return 0;
   const counts = await backend.call(slot, ["PUBSUB", "NUMSUB"].concat(hearing), READ);
-  return pairsOf(counts).reduce((sum, [, count]) => sum + count.integer, 0);
+  return sum(pairsOf(counts).map(([, count]) => count.integer));
 }

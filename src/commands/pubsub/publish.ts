@@ -11,11 +11,11 @@ import { handoversOf, SETTLE_MS } from "./handovers.ts";
 import { countTapsHearing } from "./introspection.ts";
 import { carriesNotifications } from "./notifications.ts";
 import type { Kind } from "./source.ts";
-import { slotOf } from "./taps.ts";
+import { homeSlot } from "./taps.ts";
 
 function planOf(kind: Kind, { proxy, args }: Invocation): Plan {
   const [name, channel, payload] = args;
-  const slot = slotOf(proxy.mapping, kind, channel);
+  const slot = homeSlot(proxy.mapping, kind, channel);
   // One node repeats nothing, so there the mark is needed only for what would pass for a stored name.
   const harmless = proxy.mapping.transparent && !channel.includes(MARKER) && !payload.startsWith(MARKER);
   if (kind === "sharded" || harmless || !carriesNotifications(proxy.mapping, channel)) {

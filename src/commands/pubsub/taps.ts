@@ -1,8 +1,10 @@
 // What to subscribe to on the backend for one subscription of a client. Its own name always comes first, so that the
 // node counts it. Taps follow: the proxy's own subscriptions, for notifications that nodes send under other names.
-import { compileGlob, escapeGlob, literalHead } from "../../keyspace/glob.ts";
+
+import { escapeGlob, literalHead } from "../../keyspace/glob.ts";
 import type { Mapping } from "../../keyspace/mapping.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
+import { GlobHead } from "./glob-head.ts";
 import { carriesNotifications, headOf, type Space, splitChannel } from "./notifications.ts";
 import { EVERYWHERE, type Kind, type Source, sourceOf } from "./source.ts";
 
@@ -10,16 +12,6 @@ import { EVERYWHERE, type Kind, type Source, sourceOf } from "./source.ts";
 export const TAP_LABEL = `${MARKER}tap:`;
 /** Matches one underscore, spelt so that a tap is never the same pattern as a client's. */
 const UNDERSCORE = "[_-__-_]";
-
-const GLOB_STEP = /\*+|\[\^?(?:\\.|[^\]]-.|[^\]])*\]?|\\.|./gs;
-/** More than a notification's head can use up, with a star before each of its characters. */
-const STEPS_IN_HEAD = 64;
-
-interface Step {
-  at: number;
-  /** Null for a star. */
-  accepts: ((character: string) => boolean) | null;
-}
 
 /** Whether a channel or a pattern is the proxy's own. */
 export function isTap(name: string): boolean {
@@ -45,24 +37,6 @@ function channelTaps(mapping: Mapping, channel: string): Source[] {
   return space === "keyevent" ? patternTap(escapeGlob(stored)) : [sourceOf("channel", stored, EVERYWHERE, true)];
 }
 
-/** The offsets in the pattern from which a match can go on, once it has taken in `head`. */
-function offsetsAfter(steps: Step[], head: string): number[] {
-  let states = [0];
-  for (const character of head) {
-    const next = new Set<number>();
-    for (const state of states) {
-      const isStar = steps[state].accepts === null;
-      if (isStar) next.add(state);
-      const step = isStar ? state + 1 : state;
-      if (steps[step].accepts?.(character)) next.add(step + 1);
-    }
-    // Whatever matches from before a star also matches from that star.
-    const lastStar = Math.max(0, ...[...next].filter((state) => steps[state].accepts === null));
-    states = [...next].filter((state) => state >= lastStar);
-  }
-  return states.map((state) => steps[state].at);
-}
-
 function mayStartWith(pattern: string, text: string): boolean {
   const head = literalHead(pattern);
   return head.startsWith(text) || text.startsWith(head);
@@ -78,18 +52,12 @@ function prefixesFor(mapping: Mapping, database: number, keyPattern: string): st
 
 function patternTaps(mapping: Mapping, pattern: string, space: Space): string[] {
   if (!mayStartWith(pattern, `__${space}@`)) return [];
-  const steps: Step[] = pattern
-    .matchAll(GLOB_STEP)
-    .take(STEPS_IN_HEAD)
-    .map(({ 0: text, index }) => ({ at: index, accepts: text[0] === "*" ? null : compileGlob(text) }))
-    .toArray();
-  steps.push({ at: pattern.length, accepts: () => false });
-
+  const reader = new GlobHead(pattern);
   const { native, databases } = mapping.layout;
-  const inFirst = offsetsAfter(steps, headOf(space, 0));
+  const inFirst = reader.offsetsAfter(headOf(space, 0));
   const databasesAt = new Map<number, number[]>();
   for (let database = 0; database < databases; database++) {
-    for (const at of offsetsAfter(steps, headOf(space, database))) {
+    for (const at of reader.offsetsAfter(headOf(space, database))) {
       // The client's own pattern hears these, if it takes the node's database and has a star for a key's prefix.
       const heard = (native || inFirst.includes(at)) && (space === "keyevent" || pattern[at] === "*");
       if (!heard) databasesAt.getOrInsert(at, []).push(database);
@@ -106,13 +74,13 @@ function patternTaps(mapping: Mapping, pattern: string, space: Space): string[] 
 }
 
 /** A sharded channel stays in its own slot, since nodes check that. */
-export function slotOf(mapping: Mapping, kind: Kind, channel: string): number {
+export function homeSlot(mapping: Mapping, kind: Kind, channel: string): number {
   return kind === "sharded" ? mapping.slotOfStored(channel) : mapping.slotOfChannel(channel);
 }
 
 export function sourcesFor(mapping: Mapping, kind: Kind, name: string): Source[] {
   const everywhere = kind === "pattern" || (kind === "channel" && carriesNotifications(mapping, name));
-  const own = sourceOf(kind, name, everywhere ? EVERYWHERE : slotOf(mapping, kind, name));
+  const own = sourceOf(kind, name, everywhere ? EVERYWHERE : homeSlot(mapping, kind, name));
   if (kind === "sharded") return [own];
   if (kind === "channel") return [own, ...channelTaps(mapping, name)];
   const taps = [...patternTaps(mapping, name, "keyspace"), ...patternTaps(mapping, name, "keyevent")];

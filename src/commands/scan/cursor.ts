@@ -1,5 +1,5 @@
 // A cursor holds a node's own cursor, and a tag that tells where that is valid. It is always below 2^53.
-import { ErrorReply, error } from "../../resp/replies.ts";
+import { fail } from "../errors.ts";
 import { isAtLeast, type ServerFacts } from "../proxy-context.ts";
 
 /** No hash table has a cursor this large, so nothing can be assumed about one. */
@@ -9,7 +9,7 @@ const OPAQUE = 1n << 48n;
 export function parseCursor(facts: ServerFacts, text: string): bigint {
   const strict = facts.server === "valkey" || isAtLeast(facts, "7.4.0");
   if (!(strict ? /^\+?\d{1,20}$/ : /^([+-]?\d{1,20})?$/).test(text) || BigInt(text) >= 1n << 64n)
-    throw new ErrorReply(error("ERR invalid cursor"));
+    fail("ERR invalid cursor");
   return BigInt.asUintN(64, BigInt(text));
 }
 

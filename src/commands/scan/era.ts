@@ -1,8 +1,12 @@
 // An era is a stretch of time in which no key changes its server, and no server its hash seed.
+
 import type { Backend } from "../../backend/backend.ts";
+import { type NodeLine, parseClusterNodes } from "../../backend/control/cluster-nodes.ts";
+import { countSlots, type SlotRange } from "../../backend/control/slot-ranges.ts";
 import { infoField, runIdIn } from "../../backend/info-field.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT } from "../../backend/slot.ts";
+import { fail } from "../errors.ts";
 import { askShard, shardsWithData } from "../every-shard.ts";
 
 /** What a primary says of itself. Its word is needed: the proxy's own view may be a moment old. */
@@ -12,7 +16,7 @@ interface Witness {
   process: string;
   /** Grows when it takes a slot, so a slot that left and came back is noticed. */
   epoch: string;
-  slots: [first: number, last: number][];
+  slots: SlotRange[];
   importing: number[];
   migrates: boolean;
   /** The ids of the live primaries that it knows. */
@@ -27,41 +31,36 @@ export interface Era {
   identity: string;
 }
 
-async function hear(backend: Backend, shard: Shard): Promise<Witness> {
-  if (!backend.context.cluster) {
-    const info = await askShard(backend, shard, ["INFO", "server", "replication"]);
-    // Set by a promotion alone, whereas master_replid also changes when the first replica connects.
-    const epoch = infoField(info, "master_replid2");
-    return {
-      shard,
-      process: runIdIn(info),
-      epoch,
-      slots: [[0, SLOT_COUNT - 1]],
-      importing: [],
-      migrates: false,
-      peers: [],
-    };
-  }
+async function hearStandalone(backend: Backend, shard: Shard): Promise<Witness> {
+  const info = await askShard(backend, shard, ["INFO", "server", "replication"]);
+  // Set by a promotion alone, whereas master_replid also changes when the first replica connects.
+  const epoch = infoField(info, "master_replid2");
+  const slots: SlotRange[] = [[0, SLOT_COUNT - 1]];
+  return { shard, process: runIdIn(info), epoch, slots, importing: [], migrates: false, peers: [] };
+}
+
+async function hearClusterNode(backend: Backend, shard: Shard): Promise<Witness> {
   const [info, nodes] = await Promise.all([
     askShard(backend, shard, ["INFO", "server"]),
     askShard(backend, shard, ["CLUSTER", "NODES"]),
   ]);
-  const fields = /^\S+ \S+ myself.*/m.exec(nodes.text)?.[0].split(" ") ?? [];
-  const [ranges, moves] = [false, true].map((move) =>
-    fields.slice(8).filter((field) => field.startsWith("[") === move),
-  );
+  const { myself, lines } =
+    parseClusterNodes(nodes.text, shard.primary.view) ?? fail(`ERR ${shard.primary.label} does not list itself`);
+  const isPeer = (line: NodeLine): boolean =>
+    line !== myself && line.primaryId === undefined && !line.failed && line.port !== 0;
   return {
     shard,
     process: runIdIn(info),
-    epoch: fields[6],
-    slots: ranges.map((range) => range.split("-").map(Number)).map(([first, last = first]) => [first, last]),
-    importing: moves.filter((move) => move.includes("-<-")).map((move) => Number.parseInt(move.slice(1), 10)),
-    migrates: moves.length > 0,
-    peers: Array.from(nodes.text.matchAll(/^(\w+) \S+ master /gm), ([, id]) => id),
+    epoch: String(myself.epoch),
+    slots: myself.slots,
+    importing: myself.importing,
+    migrates: myself.migrating.length > 0,
+    peers: [...lines.values()].filter(isPeer).map(({ id }) => id),
   };
 }
 
 async function hearAll(backend: Backend): Promise<Witness[]> {
+  const hear = backend.context.cluster ? hearClusterNode : hearStandalone;
   const ask = (): Promise<Witness[]> => Promise.all(shardsWithData(backend).map((shard) => hear(backend, shard)));
   const heard = await ask();
   const known = new Set(backend.shards.map(({ primary }) => primary.view.id));
@@ -77,7 +76,7 @@ export async function readEra(backend: Backend): Promise<Era> {
   const witnesses = heard
     .filter(({ slots, migrates }) => slots.length > 0 || migrates)
     .sort((a, b) => firstSlot(a) - firstSlot(b));
-  const owned = witnesses.flatMap(({ slots }) => slots).reduce((count, [first, last]) => count + last - first + 1, 0);
+  const owned = countSlots(witnesses.flatMap(({ slots }) => slots));
   return {
     witnesses,
     settled: owned === SLOT_COUNT && witnesses.every(({ migrates }) => !migrates),

@@ -1,15 +1,17 @@
 // FLUSHDB and FLUSHALL, where databases are prefixes or there are several shards.
+
 import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
 import { SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
-import { ErrorReply, error, OK, orThrow } from "../../resp/replies.ts";
+import { ErrorReply, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { causeOf, SYNTAX_ERROR } from "../errors.ts";
 import { askEveryShard } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancellingMoves } from "../moves/cancellation.ts";
+import { notAvailable } from "../policy.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
 import { countsAreSeparate } from "./dbsize.ts";
 import { type Era, readEra } from "./era.ts";
@@ -92,8 +94,8 @@ async function flushing(
   return OK;
 }
 
-export function swapdb(): Reply {
-  return error("ERR SWAPDB is not available through the proxy: it cannot swap two databases at one instant here");
+export function swapdb(invocation: Invocation): Reply {
+  return notAvailable(invocation, "it cannot swap two databases at one instant here");
 }
 
 export function flushall(invocation: Invocation): Promise<Reply> {

@@ -1,23 +1,27 @@
 import type { Backend } from "../../backend/backend.ts";
 import type { Shard } from "../../backend/shard.ts";
-import { array, ErrorReply } from "../../resp/replies.ts";
+import { ErrorReply } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
-import { NOT_AN_INTEGER, SYNTAX_ERROR } from "../errors.ts";
+import { fail, NOT_AN_INTEGER, SYNTAX_ERROR } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
+import { isAtLeast, isValkeySince } from "../proxy-context.ts";
 import type { CursorFormat } from "./cursor.ts";
+import { NameList } from "./name-list.ts";
 import { STEP, scanShard } from "./node-scan.ts";
 import { type Selection, selectKeys } from "./selection.ts";
 
 /** How many keys one call looks at, beyond its COUNT, in search of some to return. */
 const EXTRA_EFFORT = 10 * STEP;
+/** A greater COUNT is served in several steps, so that other clients are served in between. */
+const LONGEST_STEP = 5 * STEP;
 const MAX_COUNT = 2 ** 31;
 
 /** One call's findings. It asks for more at a time when few of the keys turn out to be wanted. */
 export class Harvest {
   readonly #backend: Backend;
-  readonly #batches: string[][] = [];
+  readonly #names = new NameList();
   readonly #count: number;
   readonly #effort: number;
   #found = 0;
@@ -40,11 +44,11 @@ export class Harvest {
   get nextCount(): number {
     const missing = Math.max(1, this.#count - this.#found);
     const needed = Math.ceil((missing * this.#examined) / Math.max(1, this.#found));
-    return Math.max(missing, Math.min(needed, STEP));
+    return Math.max(Math.min(missing, LONGEST_STEP), Math.min(needed, STEP));
   }
 
   add(names: string[], examined: number): void {
-    this.#batches.push(names);
+    this.#names.add(names);
     this.#found += names.length;
     this.#examined += examined;
   }
@@ -61,16 +65,18 @@ export class Harvest {
   }
 
   reply(cursor: bigint): Reply {
-    return array([String(cursor), array([...new Set(this.#batches.flat())])]);
+    return this.#names.reply(`*2\r\n$${String(cursor).length}\r\n${cursor}\r\n`);
   }
 }
 
 export function parseScanOptions(invocation: Invocation, from: number): { selection: Selection; count: number } {
-  const { args } = invocation;
+  const { args, proxy } = invocation;
   let pattern = "*";
   let type: string | null = null;
   let count: number | null = 10;
   for (let at = from; at < args.length; at += 2) {
+    if (isWord(args[at], "novalues") && (isAtLeast(proxy.facts, "7.4.0") || isValkeySince(proxy.facts, "8.0.0")))
+      fail("ERR NOVALUES option can only be used in HSCAN");
     if (at + 1 === args.length) throw new ErrorReply(SYNTAX_ERROR);
     if (isWord(args[at], "match")) pattern = args[at + 1];
     else if (isWord(args[at], "type")) type = args[at + 1];

@@ -1,12 +1,14 @@
 // KEYS and RANDOMKEY, where the backend's own would show more than one database, or only one shard.
+
 import { REPEATABLE } from "../../backend/call.ts";
 import { MARKER, splitStoredName } from "../../keyspace/stored-names.ts";
-import { array, bulk, encoded, nil, orThrow } from "../../resp/replies.ts";
-import { Reply } from "../../resp/reply.ts";
+import { array, bulk, nil, orThrow } from "../../resp/replies.ts";
+import type { Reply } from "../../resp/reply.ts";
 import { askShard, shardsWithData, sum } from "../every-shard.ts";
 import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
+import { NameList } from "./name-list.ts";
 import { namesIn } from "./node-scan.ts";
 import { selectKeys } from "./selection.ts";
 import { walk } from "./walk.ts";
@@ -15,16 +17,11 @@ import { walk } from "./walk.ts";
 const DRAWS = [1, 16, 256];
 
 export async function keys(invocation: Invocation): Promise<Reply> {
-  const found = new Set<string>();
-  // Encoded as they come, since doing a million at the end would hold up the worker's other clients.
-  const pieces: Reply[] = [];
+  const found = new NameList();
   await walk(invocation.proxy.backend, selectKeys(invocation, invocation.args[1]), {
-    visit(names) {
-      const fresh = names.filter((name) => !found.has(name) && found.add(name));
-      if (fresh.length > 0) pieces.push(encoded(fresh.map((name) => `$${name.length}\r\n${name}\r\n`).join("")));
-    },
+    visit: (names) => found.add(names),
   });
-  return Reply.joined(encoded(`*${found.size}\r\n`), pieces);
+  return found.reply();
 }
 
 /** On a standalone with its own databases, only a name that starts with the marker is not stored as it is. */

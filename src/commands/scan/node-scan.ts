@@ -9,6 +9,8 @@ import type { Selection } from "./selection.ts";
 /** The most keys that one step adds on the proxy's own account: a millisecond or so of a node's time, and of ours. */
 export const STEP = 1000;
 
+const REMEMBERED = 100;
+
 interface Page {
   cursor: bigint;
   names: string[];
@@ -39,11 +41,15 @@ export async function scanShard(
   return readPage(selection, await askShard(backend, shard, scanArguments(selection, cursor, count), options));
 }
 
+/** Without the repeats that a node gives when its table shrinks, which are of the last bucket or so that it gave. */
 export async function* pagesOf(backend: Backend, shard: Shard, selection: Selection): AsyncGenerator<string[]> {
   let cursor = 0n;
+  let latest = new Set<string>();
   do {
     const page = await scanShard(backend, shard, selection, cursor, STEP);
     cursor = page.cursor;
-    yield page.names;
+    const names = page.names.filter((name) => !latest.has(name));
+    if (names.length > 0) latest = new Set([...latest, ...names].slice(-REMEMBERED));
+    yield names;
   } while (cursor !== 0n);
 }

@@ -1,6 +1,8 @@
 // Reading a cluster slot by slot, which holds wherever the slots go meanwhile.
+
 import type { Backend } from "../../backend/backend.ts";
 import { REPEATABLE } from "../../backend/call.ts";
+import { includesSlot } from "../../backend/control/slot-ranges.ts";
 import type { Shard } from "../../backend/shard.ts";
 import { SLOT_COUNT, slotOf } from "../../backend/slot.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
@@ -79,7 +81,7 @@ interface CrowdedSlot {
 export async function locateSlot(backend: Backend, selection: Selection, slot: number): Promise<CrowdedSlot> {
   const { witnesses } = await readEra(backend);
   const holders = [
-    ...witnesses.filter(({ slots }) => slots.some(([first, last]) => first <= slot && slot <= last)),
+    ...witnesses.filter(({ slots }) => includesSlot(slots, slot)),
     ...witnesses.filter(({ importing }) => importing.includes(slot)),
   ];
   return {

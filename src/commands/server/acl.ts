@@ -22,6 +22,7 @@ const fromConfiguration = refuse("accounts come from the proxy's configuration f
 const noRules = refuse("the proxy's accounts have roles, not ACL rules");
 
 export const aclCommands: Policies = {
+  "acl|whoami": local(({ session }) => bulk(session.login?.name ?? "")),
   "acl|users": local(({ proxy }) => array(proxy.accounts.all.map(({ name }) => name).sort()), ADMIN),
   "acl|dryrun": local(dryRun, ADMIN),
   "acl|cat": anyNode,

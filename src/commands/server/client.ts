@@ -1,13 +1,15 @@
 // CLIENT, for the proxy's own clients on all its workers.
+
 import { bulk, ErrorReply, error, integer, NO_REPLY, nil, OK, verbatim } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { parseInteger } from "../../resp/request-reader.ts";
 import { Topic } from "../../threads/topic.ts";
 import { checkClientName } from "../connection.ts";
-import { SYNTAX_ERROR } from "../errors.ts";
+import { fail, SYNTAX_ERROR } from "../errors.ts";
+import { sum } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
-import { Access, alone, type Family, local, type Policy, refuse } from "../policy.ts";
+import { Access, alone, type Family, local, notAvailable, type Policy, refuse } from "../policy.ts";
 import { among, type Condition, lineOf, parseFilters, sessionsMeeting, typeCondition } from "./client-list.ts";
 
 const listClients = new Topic<Condition[], [id: number, line: string][]>("clients.list");
@@ -19,7 +21,7 @@ function listConditions({ args, proxy, session }: Invocation): Condition[] {
   if (args.length === 4 && isWord(args[2], "type")) return [typeCondition(args[3])];
   if (args.length === 3 || !isWord(args[2], "id")) throw new ErrorReply(SYNTAX_ERROR);
   const ids = args.slice(3);
-  if (ids.some((id) => parseInteger(id) === null)) throw new ErrorReply(error("ERR Invalid client ID"));
+  if (ids.some((id) => parseInteger(id) === null)) fail("ERR Invalid client ID");
   return [among("id", ids)];
 }
 
@@ -37,7 +39,7 @@ async function describeSelf({ session, protocol }: Invocation): Promise<Reply> {
 async function kill({ args, session }: Invocation): Promise<Reply> {
   const byAddress = args.length === 3;
   const conditions = byAddress ? [among("addr", [args[2]])] : parseFilters(session, args.slice(2), true);
-  const killed = (await killClients.askWorkers({ conditions, asker: session.id })).reduce((a, b) => a + b);
+  const killed = sum(await killClients.askWorkers({ conditions, asker: session.id }));
   if (!byAddress) return integer(killed);
   return killed > 0 ? OK : error("ERR No such client");
 }
@@ -59,12 +61,11 @@ function reply({ args, session }: Invocation): Reply {
 
 /** For a switch that is always off. */
 function onlyOff(reason: string): Policy {
-  const refusal = refuse(reason);
-  const answer = (invocation: Invocation): Reply | null => {
-    if (isWord(invocation.args[2], "on")) return refusal.answer?.(invocation) ?? null;
+  const answer = (invocation: Invocation): Reply => {
+    if (isWord(invocation.args[2], "on")) return notAvailable(invocation, reason);
     return isWord(invocation.args[2], "off") ? OK : SYNTAX_ERROR;
   };
-  return { ...refusal, answer, note: `ON is refused: ${reason}` };
+  return local(answer, { class: "refused", note: `ON is refused: ${reason}` });
 }
 
 export const clientCommands: Family = {

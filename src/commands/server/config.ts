@@ -1,7 +1,6 @@
 // CONFIG: the proxy's parameters on all its workers, and Redis's on every node.
 import type { Backend } from "../../backend/backend.ts";
-import { BULK_LIMITS, longestArgument } from "../../backend/bulk-limit.ts";
-import { fieldsOf } from "../../backend/control/info.ts";
+import { BULK_LIMITS } from "../../backend/bulk-limit.ts";
 import { changeSettings } from "../../config/changes.ts";
 import {
   findParameter,
@@ -14,7 +13,6 @@ import {
 import { compileGlob } from "../../keyspace/glob.ts";
 import { ErrorReply, error, map, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { every } from "../../threads/beat.ts";
 import { Topic } from "../../threads/topic.ts";
 import { SYNTAX_ERROR } from "../errors.ts";
 import {
@@ -29,15 +27,13 @@ import {
 import type { Invocation } from "../invocation.ts";
 import { Access, alone, type Family } from "../policy.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import { readBulkLimit } from "./bulk-limit.ts";
 import { resetOwnStatistics } from "./info.ts";
 
 const SECRET = /^(requirepass|(master|primary)(auth|user)|hash-seed)$|-pass$|password|secret/;
 const OF_ONE_NODE =
   /^(cluster-|repl-|replica|slave|dual-channel-|slot-migration-|tls-|rdma-|unixsocket|bind|enable-|syslog-)|^(dir|dbfilename|append(file|dir)name|(log|pid|acl)file|protected-mode|availability-zone|import-mode)$/;
-/** Another proxy, or an operator, may change the limit on the nodes. */
-const BULK_LIMIT_POLL_MS = 5000;
 
-const bulkLimitChanged = new Topic<number, void>("config.bulk-limit");
 const statisticsReset = new Topic<void, void>("config.resetstat");
 const listUnsaved = new Topic<void, string[]>("config.unsaved");
 /** The proxy's parameters that this worker's clients have set. */
@@ -95,26 +91,23 @@ function parseOwn(name: string, parameter: Parameter, value: string): unknown {
   );
 }
 
-/** If a node refuses, or cannot be reached, the others get their former values back. */
-async function setOnEveryNode(backend: Backend, pairs: [string, string][]): Promise<void> {
+/** If a node refuses, or cannot be reached, the others get their former values back. Returns a way to undo it. */
+async function setOnEveryNode(backend: Backend, pairs: [string, string][]): Promise<() => Promise<unknown>> {
   const read = ["CONFIG", "GET", ...pairs.map(([name]) => name)];
   await askEveryShard(backend, read);
   const nodes = [...shardsWithData(backend).map(({ primary }) => primary), ...reachableReplicas(backend)];
   const former = await Promise.all(nodes.map(async (node) => orThrow(await backend.callNode(node, read, READ))));
   const replies = await Promise.all(nodes.map((node) => backend.callNode(node, ["CONFIG", "SET", ...pairs.flat()])));
+  const undo = (): Promise<unknown> => {
+    const changed = nodes.keys().filter((at) => !replies[at].isError);
+    return Promise.all(
+      changed.map((at) => backend.callNode(nodes[at], ["CONFIG", "SET", ...(former[at].value() as string[])])),
+    );
+  };
   const refusal = replies.find((reply) => reply.isError);
-  if (refusal === undefined) return;
-  const changed = nodes.keys().filter((at) => !replies[at].isError);
-  await Promise.all(
-    changed.map((at) => backend.callNode(nodes[at], ["CONFIG", "SET", ...(former[at].value() as string[])])),
-  );
+  if (refusal === undefined) return undo;
+  await undo();
   throw new ErrorReply(refusal);
-}
-
-async function followBulkLimit(backend: Backend): Promise<void> {
-  const replies = await askEveryShard(backend, ["CONFIG", "GET", ...BULK_LIMITS]);
-  const limit = Math.min(...replies.map((reply) => longestArgument(fieldsOf(reply.value()))));
-  await bulkLimitChanged.askWorkers(limit);
 }
 
 async function set({ proxy, args }: Invocation): Promise<Reply> {
@@ -133,12 +126,16 @@ async function set({ proxy, args }: Invocation): Promise<Reply> {
       passed.push([name, value]);
     }
   }
-  if (passed.length > 0) await setOnEveryNode(proxy.backend, passed);
+  const undo = passed.length > 0 ? await setOnEveryNode(proxy.backend, passed) : null;
   if (Object.keys(own).length > 0) {
-    await changeSettings.askMain(own).catch((cause: Error) => Promise.reject(failure("maxclients", cause.message)));
+    await changeSettings.askMain(own).catch(async (cause: Error) => {
+      await undo?.();
+      // Only the main thread knows how many clients the open-file limit has room for.
+      throw failure("maxclients", cause.message);
+    });
   }
   for (const name of Object.keys(own)) unsaved(proxy).add(name);
-  if (passed.some(([name]) => BULK_LIMITS.includes(name.toLowerCase()))) await followBulkLimit(proxy.backend);
+  if (passed.some(([name]) => BULK_LIMITS.includes(name.toLowerCase()))) await readBulkLimit(proxy.backend);
   return OK;
 }
 
@@ -172,10 +169,5 @@ export const configCommands: Family = {
   start(proxy) {
     statisticsReset.serve(() => resetOwnStatistics(proxy));
     listUnsaved.serve(() => [...unsaved(proxy)]);
-    bulkLimitChanged.serve((limit) => {
-      proxy.facts.maxBulkLength = limit;
-    });
-    // A shard that is down, or that forbids CONFIG, leaves the limit as it was.
-    if (proxy.workerIndex === 0) every(BULK_LIMIT_POLL_MS, () => followBulkLimit(proxy.backend).catch(() => {}));
   },
 };

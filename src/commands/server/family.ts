@@ -1,10 +1,12 @@
 // Commands about the server as a whole.
 import { alone, anyNode, type Family, refuse } from "../policy.ts";
 import { aclCommands } from "./acl.ts";
+import { followBulkLimit } from "./bulk-limit.ts";
 import { clientCommands } from "./client.ts";
 import { configCommands } from "./config.ts";
-import { diagnostics } from "./diagnostics.ts";
 import { iinfo, info, riinfo } from "./info.ts";
+import { latencyCommands } from "./latency.ts";
+import { memoryCommands } from "./memory.ts";
 import { persistence } from "./persistence.ts";
 import { logCommands } from "./slowlog.ts";
 import { topologyCommands } from "./topology.ts";
@@ -15,7 +17,8 @@ export const serverCommands: Family = {
     ...aclCommands,
     ...clientCommands.policies,
     ...configCommands.policies,
-    ...diagnostics,
+    ...latencyCommands,
+    ...memoryCommands,
     ...logCommands,
     ...persistence,
     ...topologyCommands,
@@ -32,6 +35,7 @@ export const serverCommands: Family = {
   start(proxy) {
     clientCommands.start?.(proxy);
     configCommands.start?.(proxy);
+    followBulkLimit(proxy);
     watchFailovers(proxy);
   },
 };

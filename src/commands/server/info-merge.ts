@@ -1,5 +1,5 @@
-import { sum } from "../every-shard.ts";
 // Several shards' INFO as one server's.
+import { sum } from "../every-shard.ts";
 
 export type Section = Map<string, string>;
 /** By title, in the server's order. */
@@ -40,7 +40,7 @@ const NUMBER = /^-?\d+(\.\d+)?$/;
 const GREATEST =
   /^(loading|async_loading|aof_enabled|lru_clock|pubsub_patterns|repl_backlog_active|number_of_\w+|engines_count|latest_fork_usec|current_cow_size_age|p[\d.]+)$|_(in_progress|scheduled|running|time_sec|perc|max|peak_time|duration_usec|eta_seconds|consecutive_failures)$|^current_\w+_time$|_max_/;
 /** All data is only as safe as the shard that was saved longest ago. */
-const LEAST = /^(rdb_last_save_time|loading_start_time|uptime_in_\w+)$|_expires_in_seconds$/;
+const LEAST = /^(rdb_last_save_time|loading_start_time)$|_expires_in_seconds$/;
 /** These describe a process, and no amount of anything. */
 const DESCRIPTIVE_SECTION = /^(Server|Replication|TLS|Cluster.*|Modules)$/;
 

@@ -1,4 +1,5 @@
 // The sections of INFO that the proxy can give with no shard's help.
+import { countSlots } from "../../backend/control/slot-ranges.ts";
 import { addressOf, FULL_WEIGHT, type NodeView } from "../../backend/topology.ts";
 import { Count, LATENCY_AT, LATENCY_BUCKETS, ShardCount, shardCell } from "../../metrics/counters.ts";
 import { isAtLeast, type ProxyContext } from "../proxy-context.ts";
@@ -34,7 +35,7 @@ export function proxySection({ counters, backend, settings, startedAt, facts }: 
     fields[`node${nodes++}`] = renderParts({ shard, address: addressOf(view), ...health });
   };
   for (const { index, view } of backend.shards) {
-    const slots = view.slots.reduce((count, [first, last]) => count + last - first + 1, 0);
+    const slots = countSlots(view.slots);
     const measures = Object.entries(ShardCount).map(([name, count]) => [name, counters.total(shardCell(index, count))]);
     fields[`shard${index}`] = renderParts({ slots, replicas: view.replicas.length, ...Object.fromEntries(measures) });
   }

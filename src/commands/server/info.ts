@@ -1,10 +1,10 @@
 // INFO, as one standalone server would give it, and Tair's forms for one shard or one replica.
 
-import { setImmediate } from "node:timers/promises";
 import { slotOf } from "../../backend/slot.ts";
 import { Count } from "../../metrics/counters.ts";
 import { bulk, orThrow, verbatim } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { flushThisTurn } from "../../resp/turn.ts";
 import { askEveryShard, nodeAt, READ, shardsWithData } from "../every-shard.ts";
 import { perform } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
@@ -120,7 +120,7 @@ async function describe(invocation: Invocation, names: string[]): Promise<string
 const describeForCrowd = perWorker(() => {
   let next: Promise<string> | null = null;
   return (invocation: Invocation): Promise<string> => {
-    next ??= setImmediate().then(() => {
+    next ??= new Promise<void>((flush) => flushThisTurn({ flush })).then(() => {
       next = null;
       return describe(invocation, ["default"]);
     });

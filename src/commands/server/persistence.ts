@@ -1,5 +1,4 @@
 // Saving, on every primary.
-
 import { infoField } from "../../backend/info-field.ts";
 import { error, integer, OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";

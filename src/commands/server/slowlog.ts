@@ -1,5 +1,4 @@
 // SLOWLOG, and Valkey's COMMANDLOG: the shards' entries as one list of what clients sent.
-
 import { isGuardKey } from "../../keyspace/reserved-keys.ts";
 import { FUNCTION_PREFIX } from "../../keyspace/script-wrapper.ts";
 import { isReserved, withoutPrefixes } from "../../keyspace/stored-names.ts";
@@ -9,7 +8,7 @@ import { parseInteger } from "../../resp/request-reader.ts";
 import { readShard, shardsWithData, tellEveryNode } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isHousekeeping, withoutOwnTraffic } from "../own-traffic.ts";
-import { Access, alone, anyNode, type Policies } from "../policy.ts";
+import { Access, alone, askAnyNode, type Policies } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { SCRIPT_COMMAND } from "../scripts/running.ts";
 import { scriptsOf } from "../scripts/script-cache.ts";
@@ -67,7 +66,7 @@ async function get(invocation: Invocation): Promise<Reply> {
   const { args, command } = invocation;
   const count = args.length === 2 ? DEFAULT_COUNT : (parseInteger(args[2]) ?? -2);
   const malformed = count < -1 || (command.name === "slowlog|get" && args.length > 3);
-  if (malformed) return anyNode.run?.(invocation) as Promise<Reply>;
+  if (malformed) return askAnyNode(invocation);
   const newest = (await entries(invocation, args.slice(3))).slice(0, count < 0 ? undefined : count);
   return array(newest.map(({ reply }) => reply));
 }

@@ -1,6 +1,5 @@
 // WAIT. A node's own counts only the writes of the connection that asks, and would block a link that others share.
 // So the proxy notes how far each primary has come, and asks its replicas until enough of them are as far.
-
 import { infoField, runIdIn } from "../../backend/info-field.ts";
 import type { Node } from "../../backend/node.ts";
 import type { Shard } from "../../backend/shard.ts";
@@ -10,7 +9,7 @@ import { parseInteger } from "../../resp/request-reader.ts";
 import { NOT_AN_INTEGER, UNBLOCKED } from "../errors.ts";
 import { askShard, READ, shardsWithData } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
-import { type ProxyContext, perWorker } from "../proxy-context.ts";
+import { isAtLeast, type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Session } from "../session.ts";
 
 const SLOWEST_POLL_MS = 50;
@@ -106,6 +105,7 @@ export async function wait({ args, proxy, session }: Invocation): Promise<Reply>
   if (wanted === null) return NOT_AN_INTEGER;
   if (timeout === null) return error("ERR timeout is not an integer or out of range");
   if (timeout < 0) return error("ERR timeout is negative");
+  if (isAtLeast(proxy.facts, "7.2.0") && timeout + Date.now() >= 2 ** 63) return error("ERR timeout is out of range");
   const deadline = timeout === 0 ? Number.POSITIVE_INFINITY : performance.now() + timeout;
   const holders = shardsWithData(backend).filter(({ view }) => view.slots.length + view.migrating.length > 0);
   const shards = await Promise.all(

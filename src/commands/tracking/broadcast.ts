@@ -12,17 +12,17 @@ import type { Invalidate, Source } from "./source.ts";
 
 const RECONNECT_MS = 100;
 
-interface Feed {
+interface ChangeFeed {
   link: PrivateLink;
   /** Resolves once it reports, or with the reason why it does not. */
   opened: Promise<Reply | undefined>;
 }
 
 /** One worker's links, open while it has a client in this mode. */
-class Feeds {
+class ChangeFeeds {
   readonly #proxy: ProxyContext;
   readonly #clients = new Set<Broadcast>();
-  readonly #feeds = new Map<Node, Feed>();
+  readonly #feeds = new Map<Node, ChangeFeed>();
   #timer: Timer | undefined;
 
   constructor(proxy: ProxyContext) {
@@ -107,14 +107,14 @@ interface Changed {
   key: string;
 }
 
-const feedsOf = perWorker((proxy) => new Feeds(proxy));
+const feedsOf = perWorker((proxy) => new ChangeFeeds(proxy));
 
 export class Broadcast implements Source {
   /** None until tracking is on, so that it hears nothing before. */
   prefixes: string[] = [];
   readonly #session: Session;
   readonly #invalidate: Invalidate;
-  readonly #feeds: Feeds;
+  readonly #feeds: ChangeFeeds;
   readonly #databasesRead = new Set<number>();
 
   constructor(session: Session, invalidate: Invalidate) {

@@ -1,6 +1,6 @@
-import { array, ErrorReply, error, integer, map, OK, set } from "../../resp/replies.ts";
+import { array, error, integer, map, OK, set } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { SYNTAX_ERROR } from "../errors.ts";
+import { fail, SYNTAX_ERROR } from "../errors.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { alone, type Family, local } from "../policy.ts";
@@ -28,9 +28,7 @@ async function clientTracking({ args, session }: Invocation): Promise<Reply> {
 
 function refuseInTransaction({ args }: Invocation): null {
   if (!isWord(args[2], "on")) return null;
-  throw new ErrorReply(
-    error("ERR CLIENT TRACKING ON cannot cover the reads of its own transaction. Send it before MULTI"),
-  );
+  fail("ERR CLIENT TRACKING ON cannot cover the reads of its own transaction. Send it before MULTI");
 }
 
 function caching({ args, session }: Invocation): Reply {
