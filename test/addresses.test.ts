@@ -52,12 +52,15 @@ test("a socket in use, another file and a taken metrics port stop the start, and
     start({ unix_socket: pathOf("redis.sock") }),
     start({ unix_socket: pathOf("notes") }),
     start({ metrics_port: backend.port }),
+    start({ unix_socket: pathOf("absent/redis.sock") }),
   ]);
   expect(outcomes).toMatchObject(
-    ["already in use", "is not a socket", "cannot serve metrics"].map((cause) => ({
-      status: 1,
-      stderr: expect.stringContaining(cause),
-    })),
+    ["already in use", "is not a socket", "cannot serve metrics", "absent/redis.sock: no such file or directory"].map(
+      (cause) => ({
+        status: 1,
+        stderr: expect.stringContaining(cause),
+      }),
+    ),
   );
   using direct = await connect({ path: pathOf("redis.sock") });
   expect(await direct.call("PING")).toBe("PONG");

@@ -1,7 +1,7 @@
 // `slotless check`: would a proxy with these settings start, and can it reach every node? It writes nothing.
 import { Control } from "../backend/control/control.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
-import { addressOf, type NodeView } from "../backend/topology.ts";
+import { addressOf, countSlots, type NodeView } from "../backend/topology.ts";
 import type { Settings } from "../config/parameters.ts";
 import { firstCertificate } from "../config/pem.ts";
 import { backendTls, listenerTls } from "../config/tls.ts";
@@ -50,7 +50,7 @@ function checkNodes(control: Control): Promise<Finding>[] {
 }
 
 async function checkSlots({ topology }: Control): Promise<string> {
-  const owned = topology.shards.flatMap(({ slots }) => slots).reduce((sum, [first, last]) => sum + last - first + 1, 0);
+  const owned = countSlots(topology.shards.flatMap(({ slots }) => slots));
   if (owned < SLOT_COUNT) throw new Error(`${SLOT_COUNT - owned} of ${SLOT_COUNT} have no owner`);
   return `all ${SLOT_COUNT} have an owner`;
 }

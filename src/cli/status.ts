@@ -1,6 +1,6 @@
 import { version } from "../../package.json";
 import type { Control } from "../backend/control/control.ts";
-import { addressOf, FULL_WEIGHT, type ShardView } from "../backend/topology.ts";
+import { addressOf, countSlots, FULL_WEIGHT, type ShardView } from "../backend/topology.ts";
 import type { CommandSpec } from "../commands/command-spec.ts";
 import type { Settings } from "../config/parameters.ts";
 import type { RecordKeeper } from "../keyspace/record-keeper.ts";
@@ -81,7 +81,7 @@ async function describe(control: Control, shard: ShardView): Promise<Scrape["sha
     }),
   );
   return {
-    slots: shard.slots.reduce((count, [first, last]) => count + last - first + 1, 0),
+    slots: countSlots(shard.slots),
     nodes: [{ address: addressOf(shard.primary), role: "primary", up, weight: 1, lagMs: 0 }, ...replicas],
   };
 }
