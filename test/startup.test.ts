@@ -2,7 +2,7 @@ import { afterAll, beforeAll, expect, test } from "bun:test";
 import { join } from "node:path";
 import { freePort } from "../src/cli/local/free-port.ts";
 import { connect } from "./support/connection.ts";
-import { runCli, spawnProxy, startProxy } from "./support/proxy.ts";
+import { runCli, spawnCli, spawnProxy, startProxy } from "./support/proxy.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
@@ -67,6 +67,14 @@ test("it exits when its port is in use, even by another proxy", async () => {
     expect(status).toBe(1);
     expect(log).toMatch(new RegExp(`${port}.* in use`));
   }
+});
+
+test("of proxies that start together on one port, only one serves", async () => {
+  const port = await freePort();
+  await using proxies = new AsyncDisposableStack();
+  const started = [1, 2, 3].map(() => proxies.use(spawnCli(["--backend", backend.url, "--port", port])));
+  await Promise.all(started.map((proxy) => proxy.logged(/ready, in front of|in use/)));
+  expect(started.filter(({ log }) => log.includes("ready, in front of"))).toHaveLength(1);
 });
 
 test("without a backend it is a usage error", async () => {

@@ -15,6 +15,21 @@ export async function requireFreePort({ bind, port }: Settings): Promise<void> {
   if (socket !== null) throw new Error(`cannot listen: port ${port} is already in use on ${bind}`);
 }
 
+/**
+ * Until it is disposed of, no other proxy gets past this call for the same address.
+ * Two that start together would otherwise both find the port free, and then share it.
+ */
+export function claimPort({ bind, port }: Settings): Disposable | null {
+  // Elsewhere there are no abstract sockets, and no shared ports either.
+  if (process.platform !== "linux") return null;
+  try {
+    return Bun.listen({ unix: `\0slotless-starting-${Bun.hash(bind)}-${port}`, socket: IGNORING });
+  } catch (cause) {
+    if ((cause as NodeJS.ErrnoException).code !== "EADDRINUSE") throw cause;
+    throw new Error(`cannot listen: port ${port} is already in use on ${bind}, by a proxy that is starting`);
+  }
+}
+
 /** Port 0 would give each worker a different one. */
 export function pickPort(hostname: string): number {
   try {

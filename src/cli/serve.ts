@@ -11,12 +11,16 @@ import { noteDatabase, recordChanged, refreshRecord } from "../keyspace/record-v
 import { serveMetrics } from "../metrics/endpoint.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Value } from "../resp/reply.ts";
-import { clearUnixSocket, pickPort, requireFreePort } from "./addresses.ts";
+import { claimPort, clearUnixSocket, pickPort, requireFreePort } from "./addresses.ts";
 import { LiveSettings } from "./live-settings.ts";
 import { mostClients, socketBudget } from "./open-files.ts";
 import { type Running, Status } from "./status.ts";
 import { Supervisor } from "./supervisor.ts";
 import { askStart, drain, refreshTopology, topologyChanged } from "./worker-topics.ts";
+
+interface Started extends Running {
+  live: LiveSettings;
+}
 
 async function readCommands(control: Control, signal: AbortSignal): Promise<CommandSpec[]> {
   for (;;) {
@@ -33,15 +37,18 @@ async function readCommands(control: Control, signal: AbortSignal): Promise<Comm
   }
 }
 
-async function start(settings: Settings, status: Status, signal: AbortSignal): Promise<[Running, LiveSettings]> {
+async function start(settings: Settings, status: Status, signal: AbortSignal): Promise<Started> {
   await requireFreePort(settings);
   await clearUnixSocket(settings);
   if (settings.metrics_port !== 0) serveMetrics(settings.metrics_bind, settings.metrics_port, status);
 
+  using unlessStarted = new DisposableStack();
   const control = await Control.connect(settings, { wait: true, signal });
+  unlessStarted.defer(() => control.close());
   const commands = await readCommands(control, signal);
   control.watch((topology) => void topologyChanged.askWorkers(topology));
   const keeper = await RecordKeeper.open(control, settings, { signal });
+  unlessStarted.defer(() => keeper.close());
   keeper.watch((state) => void recordChanged.askWorkers(state));
 
   const sockets = socketBudget(settings.workers, control.topology);
@@ -64,12 +71,14 @@ async function start(settings: Settings, status: Status, signal: AbortSignal): P
   refreshRecord.serve(() => keeper.refresh());
   changeSettings.serve((changes) => live.change(changes));
 
-  await requireFreePort(settings);
   settings.port ||= pickPort(settings.bind);
+  using _claim = claimPort(settings);
+  await requireFreePort(settings);
   const supervisor = new Supervisor(settings);
   status.running = { control, keeper, supervisor, commands };
   await supervisor.start();
-  return [status.running, live];
+  unlessStarted.move();
+  return { ...status.running, live };
 }
 
 async function stop({ control, keeper, supervisor }: Running, settings: Settings): Promise<void> {
@@ -88,13 +97,13 @@ function stopSignal(): AbortSignal {
 }
 
 /** One reload at a time, and none before the start is over. */
-function reloadOnHangUp(started: Promise<[Running, LiveSettings]>, load: () => Settings, signal: AbortSignal): void {
+function reloadOnHangUp(started: Promise<Started>, load: () => Settings, signal: AbortSignal): void {
   let last = Promise.resolve();
   process.on("SIGHUP", () => {
     last = last
       .then(async () => {
-        const [, live] = await started.catch(() => []);
-        if (!signal.aborted) await live?.reload(load());
+        const running = await started.catch(() => null);
+        if (!signal.aborted) await running?.live.reload(load());
       })
       .catch((cause: Error) => log.error(`the configuration was not reloaded: ${cause.message}`));
   });
@@ -111,12 +120,11 @@ export async function serve(load: () => Settings): Promise<{ port: number; stopp
   const signalled = new Promise((resolve) => signal.addEventListener("abort", resolve));
   const starting = start(settings, new Status(settings, signal), signal);
   reloadOnHangUp(starting, load, signal);
-  const started = await starting.catch((cause) => (signal.aborted ? null : Promise.reject(cause)));
-  if (started === null) {
+  const running = await starting.catch((cause) => (signal.aborted ? null : Promise.reject(cause)));
+  if (running === null) {
     log.info(`${signal.reason.message} before it was ready`);
     return null;
   }
-  const [running] = started;
   const { cluster, shards } = running.control.topology;
   const { bind: host, port, workers } = settings;
   log.info(
