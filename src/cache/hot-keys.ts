@@ -23,8 +23,8 @@ export class HotKeys {
   readonly #slots = new Uint8Array(SLOT_GROUPS);
   #hot = new Set<number>();
   #gap = 1;
-  /** Null while nothing is read and nothing is left to forget, so that an idle worker has no timer. */
-  #windowStart: number | null = null;
+  /** False while nothing is read and nothing is left to forget, so that an idle worker has no timer. */
+  #windowOpen = false;
   /** The last two windows, each at half its rates. */
   #windows: [KeyRate[], KeyRate[]] = [[], []];
   readonly #holders = new Int32Array(CELLS);
@@ -51,7 +51,7 @@ export class HotKeys {
   }
 
   sample(database: number, bytes: Buffer, start: number, end: number): void {
-    if (this.#windowStart === null) this.#startWindow();
+    if (!this.#windowOpen) this.#startWindow();
     // A fixed gap would always land on the same key of a repeating pattern.
     this.countdown += 1 + Math.floor(Math.random() * (2 * this.#gap - 1));
     if (end - start > LONGEST_KEY) return;
@@ -71,8 +71,8 @@ export class HotKeys {
     const { query_cache_enabled, hotkey_threshold } = this.#settings;
     const fitting = Math.min(MAX_GAP, Math.max(1, Math.floor(hotkey_threshold / SAMPLES_AT_THRESHOLD)));
     this.#gap = query_cache_enabled ? fitting : MAX_GAP;
-    this.#windowStart = performance.now();
-    setTimeout((start) => this.#endWindow(start), WINDOW_MS, this.#windowStart);
+    this.#windowOpen = true;
+    setTimeout((start) => this.#endWindow(start), WINDOW_MS, performance.now());
   }
 
   #endWindow(start: number): void {
@@ -81,7 +81,7 @@ export class HotKeys {
     this.#windows = [this.#windows[1], rates.sort((a, b) => b.rate - a.rate).slice(0, MOST_REPORTED)];
     this.#names.clear();
     for (const cells of [this.#holders, this.#votes, this.#samples]) cells.fill(0);
-    this.#windowStart = null;
+    this.#windowOpen = false;
     if (this.#hot.size === 0 && this.#windows.every((window) => window.length === 0)) return;
     this.#startWindow();
     const { query_cache_enabled, query_cache_mode } = this.#settings;

@@ -15,7 +15,7 @@ export interface KeyRate {
   rate: number;
 }
 
-export interface RankedKey extends KeyRate {
+interface RankedKey extends KeyRate {
   hot: boolean;
 }
 

@@ -35,7 +35,7 @@ function latency(before: Sample, now: Sample): string[] {
   const [earlier, later] = [before, now].map(({ info }) => info.latency_buckets?.split(",").map(Number) ?? []);
   let total = 0;
   const cumulative = later.map((answers, bucket) => (total += answers - earlier[bucket]));
-  if (total === 0) return ["no commands"];
+  if (total <= 0) return ["no commands"];
   return PERCENTILES.map((percentile) => {
     const bucket = cumulative.findIndex((answers) => answers >= (total * percentile) / 100);
     return `p${percentile} ${bucket === later.length - 1 ? `> ${duration(2 ** (bucket - 1))}` : `< ${duration(2 ** bucket)}`}`;
