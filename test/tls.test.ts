@@ -241,6 +241,17 @@ describe("backends", () => {
     expect(await trusting.call("SET", "a", "1")).toBe("OK");
   });
 
+  test("a URL with the wrong scheme for its port, or without the authority, is told the cure", async () => {
+    await using server = await startStandalone({ tls: ours });
+    const urls = [server.url.replace("rediss", "redis"), backend.url.replace("redis", "rediss"), server.url];
+    expect(await Promise.all(urls.map((url) => runCli(["check", "--backend", url])))).toMatchObject(
+      ["use rediss://", "use redis://", "in backend_tls_ca_file"].map((cure) => ({
+        status: 1,
+        stderr: expect.stringContaining(cure),
+      })),
+    );
+  });
+
   test("the workers' own links refuse a node whose certificate has become wrong", async () => {
     const { ca, cert, key } = await makeCertificates(backend.sandbox.folder, "DNS:elsewhere.test");
     const trusted = join(backend.sandbox.folder, "two-authorities.crt");

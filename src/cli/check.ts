@@ -1,7 +1,8 @@
 // `slotless check`: would a proxy with these settings start, and can it reach every node? It writes nothing.
 import { Control } from "../backend/control/control.ts";
+import { countSlots } from "../backend/control/slot-ranges.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
-import { addressOf, countSlots, type NodeView } from "../backend/topology.ts";
+import { addressOf, type NodeView } from "../backend/topology.ts";
 import type { Settings } from "../config/parameters.ts";
 import { firstCertificate } from "../config/pem.ts";
 import { backendTls, listenerTls } from "../config/tls.ts";

@@ -1,6 +1,7 @@
 import { version } from "../../package.json";
 import type { Control } from "../backend/control/control.ts";
-import { addressOf, countSlots, FULL_WEIGHT, type ShardView } from "../backend/topology.ts";
+import { countSlots } from "../backend/control/slot-ranges.ts";
+import { addressOf, FULL_WEIGHT, type ShardView } from "../backend/topology.ts";
 import type { CommandSpec } from "../commands/command-spec.ts";
 import type { Settings } from "../config/parameters.ts";
 import type { RecordKeeper } from "../keyspace/record-keeper.ts";
