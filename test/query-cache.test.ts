@@ -86,6 +86,31 @@ test("a pipeline sees its own writes, and none of its later ones", async () => {
   expect(await client.pipeline(commands)).toEqual(expected);
 });
 
+test("a miss holds back its client's later write to that slot, and to no other", async () => {
+  await client.pipeline(["SET a old", "SET b old"]);
+  using other = await proxy.connect();
+  const [frozen, running] = await Promise.all(["a", "b"].map((key) => cluster.primaryOf(key)));
+  frozen.freeze();
+  const replies = other.pipeline(["GET a", "SET b new", "SET a new"]);
+  await until(async () => (await running.call("GET", "b")) === "new", { timeout: 3000 }).finally(() => frozen.thaw());
+  expect(await replies).toEqual(["old", "OK", "OK"]);
+});
+
+test("an MGET of one key, or of a key twice, is cached under its stored name and dropped by a direct write", async () => {
+  await using single = await startProxy(cluster, ALL_KEYS);
+  using reader = await single.connect({ db: 4 });
+  await reader.call("SET", "m", "old");
+  const reads = ["MGET m", "MGET m m", "STRLEN m"];
+  expect(await reader.pipeline(reads)).toEqual([["old"], ["old", "old"], 3]);
+  await until(async () => (await reader.pipeline(reads)) && (await single.metric("cache_entries")) === 3);
+
+  const node = await cluster.primaryOf("m");
+  const [stored] = await node.call("KEYS", "*m");
+  await node.call("SET", stored, "newer");
+  await until(async () => (await single.metric("cache_entries")) === 0);
+  expect(await reader.pipeline(reads)).toEqual([["newer"], ["newer", "newer"], 5]);
+});
+
 test("no reader on any worker gets a value older than an answered write", async () => {
   const keys = ["a", "b", "c", "d"];
   const answered = Object.fromEntries(keys.map((key) => [key, 0]));
@@ -180,6 +205,7 @@ test("in mode 0 only hot keys are cached, and they stay hot while they are read"
   expect(await client.call("QUERYCACHE", "KEYS")).toEqual([[0, "hot"]]);
   expect((await client.call("QUERYCACHE", "HOTKEYS"))[0]).toEqual([0, "hot", expect.any(Number)]);
   expect(await proxy.metric("cache_hits_total")).toBe(hits + next - firstCold);
+  await until(async () => (await client.call("QUERYCACHE", "HOTKEYS")).length === 0);
 });
 
 test("QUERYCACHE lists and counts over all workers", async () => {

@@ -9,6 +9,11 @@ export interface Watcher {
   onChange(storedKey: string): void;
 }
 
+function notify(watchers: Watcher | Set<Watcher>, key: string): void {
+  if (watchers instanceof Set) for (const watcher of watchers) watcher.onChange(key);
+  else watchers.onChange(key);
+}
+
 /**
  * Hears of the next change to a key, by any writer, through Redis's client tracking: one link for each node.
  * It may call back when nothing changed. It is silent on consumer groups and SWAPDB, and late on expiry.
@@ -17,7 +22,8 @@ export class KeyWatch {
   readonly #backend: Backend;
   readonly #links = new Map<Node, Map<number, PrivateLink>>();
   readonly #armed = new WeakSet<PrivateLink>();
-  #watchers = new Map<string, Set<Watcher>>();
+  /** Most keys have one watcher, which then needs no set. */
+  #watchers = new Map<string, Watcher | Set<Watcher>>();
   readonly #resetListeners: (() => void)[] = [];
 
   constructor(backend: Backend) {
@@ -35,7 +41,35 @@ export class KeyWatch {
    * It resolves with an error reply if it could not arm. Either way the watcher stays until it fires or is removed.
    */
   watch(slot: number, backendDatabase: number, storedKey: string, watcher: Watcher): Promise<Reply> {
-    this.#watchers.getOrInsertComputed(storedKey, () => new Set()).add(watcher);
+    return new Promise((resolve) => this.arm(slot, backendDatabase, storedKey, watcher, resolve));
+  }
+
+  /** The same with a callback, which is never called at once. Each miss of the query cache comes here. */
+  arm(slot: number, backendDatabase: number, storedKey: string, watcher: Watcher, done: (ttl: Reply) => void): void {
+    const present = this.#watchers.getOrInsert(storedKey, watcher);
+    if (present instanceof Set) present.add(watcher);
+    else if (present !== watcher) this.#watchers.set(storedKey, new Set([present, watcher]));
+
+    const node = this.#backend.ownerOf(slot);
+    const link = node?.downSince === 0 ? this.#links.get(node)?.get(backendDatabase) : undefined;
+    if (link === undefined || !this.#armed.has(link)) {
+      void this.#persist(slot, backendDatabase, storedKey).then(done);
+      return;
+    }
+    link.send(["PTTL", storedKey], (ttl) => {
+      if (ttl.isError) void this.#persist(slot, backendDatabase, storedKey).then(done);
+      else done(ttl);
+    });
+  }
+
+  unwatch(storedKey: string, watcher: Watcher): void {
+    const present = this.#watchers.get(storedKey);
+    if (present === watcher || (present instanceof Set && present.delete(watcher) && present.size === 0)) {
+      this.#watchers.delete(storedKey);
+    }
+  }
+
+  #persist(slot: number, backendDatabase: number, storedKey: string): Promise<Reply> {
     return this.#backend.persist(slot, async (node, asking) => {
       const link = this.#linkTo(node, backendDatabase);
       if (asking) link.send(["ASKING"], () => {});
@@ -47,11 +81,6 @@ export class KeyWatch {
       );
       return isOutcomeUnknown(reply) ? notRun(`lost the link to ${node.label}`) : reply;
     });
-  }
-
-  unwatch(storedKey: string, watcher: Watcher): void {
-    const watchers = this.#watchers.get(storedKey);
-    if (watchers?.delete(watcher) && watchers.size === 0) this.#watchers.delete(storedKey);
   }
 
   #linkTo(node: Node, database: number): PrivateLink {
@@ -74,8 +103,9 @@ export class KeyWatch {
     if (keys.isNull) return this.#reset();
     for (const { text: key } of keys.elements()) {
       const watchers = this.#watchers.get(key);
+      if (watchers === undefined) continue;
       this.#watchers.delete(key);
-      for (const watcher of watchers ?? []) watcher.onChange(key);
+      notify(watchers, key);
     }
   }
 
@@ -83,6 +113,6 @@ export class KeyWatch {
     const all = this.#watchers;
     this.#watchers = new Map();
     for (const listener of this.#resetListeners) listener();
-    for (const [key, watchers] of all) for (const watcher of watchers) watcher.onChange(key);
+    for (const [key, watchers] of all) notify(watchers, key);
   }
 }

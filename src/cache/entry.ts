@@ -1,5 +1,5 @@
 import type { Chunk } from "../resp/chunk.ts";
-import type { Reply } from "../resp/reply.ts";
+import type { Protocol, Reply } from "../resp/reply.ts";
 import type { LruItem } from "./lru.ts";
 
 /** What the objects behind an entry and behind each of its keys cost, beyond their bytes. */
@@ -10,6 +10,8 @@ export interface CachedKey {
   name: string;
   stored: string;
   slot: number;
+  /** Of `name`. */
+  hash: number;
 }
 
 /** A request that can be cached. */
@@ -19,10 +21,15 @@ export interface Query {
   commandId: number;
   database: number;
   backendDatabase: number;
-  protocol: number;
+  protocol: Protocol;
   request: Buffer;
   keys: CachedKey[];
-  keyHashes: number[];
+}
+
+/** A client's place in its queue. */
+export interface Waiter {
+  onReply(reply: Reply): void;
+  answerFrom(cached: Chunk): void;
 }
 
 /** A request and its reply, or the clients that wait for that reply. */
@@ -32,7 +39,7 @@ export class Entry implements LruItem<Entry> {
   newer: Entry | null = null;
   older: Entry | null = null;
   reply: Chunk | null = null;
-  waiters: { onReply(reply: Reply): void; answerFrom(cached: Chunk): void }[] | null = [];
+  waiters: Waiter[] | null;
   /** A key's own TTL, and not `query_cache_expire`, decides `expiresAt`. */
   endsWithKey = false;
 
@@ -43,10 +50,12 @@ export class Entry implements LruItem<Entry> {
     /** By `performance.now()`. */
     public expiresAt: number,
     readonly owner: { drop(entry: Entry): void },
+    first: Waiter,
   ) {
     this.hash = query.hash;
-    const keys = query.keys.reduce((sum, key) => sum + KEY_OVERHEAD + key.name.length + key.stored.length, 0);
-    this.weight = ENTRY_OVERHEAD + query.request.length + keys;
+    this.waiters = [first];
+    this.weight = ENTRY_OVERHEAD + query.request.length;
+    for (const key of query.keys) this.weight += KEY_OVERHEAD + key.name.length + key.stored.length;
   }
 
   answers(database: number, protocol: number, bytes: Buffer, start: number, end: number): boolean {
@@ -59,6 +68,13 @@ export class Entry implements LruItem<Entry> {
       differs |= (request[i] ^ bytes[start + i]) | (request[i + 1] ^ bytes[start + i + 1]);
     }
     return differs === 0;
+  }
+
+  /** One of its keys expires then. */
+  endBy(time: number): void {
+    if (time >= this.expiresAt) return;
+    this.expiresAt = time;
+    this.endsWithKey = true;
   }
 
   onChange(): void {

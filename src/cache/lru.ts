@@ -1,6 +1,6 @@
 export interface LruItem<Self> {
   readonly hash: number;
-  /** What it costs, in bytes. It must not change while the item is in a list. */
+  /** What it costs, in bytes. In a list, only `addWeight` may change it. */
   weight: number;
   newer: Self | null;
   older: Self | null;
@@ -34,9 +34,18 @@ export class Lru<Item extends LruItem<Item>> {
     this.#link(item);
   }
 
+  has(item: Item): boolean {
+    return item.newer !== null || item === this.#newest;
+  }
+
+  addWeight(item: Item, weight: number): void {
+    item.weight += weight;
+    this.weight += weight;
+  }
+
   /** Returns false when the item was not there. */
   remove(item: Item): boolean {
-    if (this.#byHash.get(item.hash) !== item) return false;
+    if (!this.has(item)) return false;
     this.#byHash.delete(item.hash);
     this.weight -= item.weight;
     this.#unlink(item);

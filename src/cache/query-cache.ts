@@ -5,7 +5,7 @@ import { Chunk } from "../resp/chunk.ts";
 import type { Reply } from "../resp/reply.ts";
 import { turnMillis } from "../resp/turn.ts";
 import { every } from "../threads/beat.ts";
-import { Entry, type Query } from "./entry.ts";
+import { Entry, type Query, type Waiter } from "./entry.ts";
 import { Lru } from "./lru.ts";
 import { Rates } from "./rates.ts";
 import { Throttle } from "./throttle.ts";
@@ -17,6 +17,10 @@ const SHARDS = 16;
 const LARGEST_REPLY = CAPACITY / 100 + 64 * 1024;
 const LAST_HITS = 256;
 const SWEEP_MS = 250;
+const MINUS = 0x2d;
+
+/** Asks the primary, and calls back with its reply. */
+export type Read = (onReply: (reply: Reply) => void) => void;
 
 /** What the caches of all workers share. */
 export interface CacheMemory {
@@ -45,7 +49,8 @@ export class QueryCache {
   readonly #settings: Settings;
   readonly #keyWatch: KeyWatch;
   readonly #counters: Counters;
-  #evictedWeight = 0;
+  /** Bytes of dropped entries since the last full collection. */
+  #garbage = 0;
   #sweeper: AbortController | null = null;
 
   constructor(memory: CacheMemory, settings: Settings, keyWatch: KeyWatch, counters: Counters) {
@@ -90,25 +95,33 @@ export class QueryCache {
   }
 
   /** Adds an entry that `read` will fill. Call it only after `find` gave nothing for the same hash. */
-  fill(query: Query, read: () => Promise<Reply>): Entry {
-    const startedAt = performance.now();
-    const entry = new Entry(
-      query,
-      this.versions.stamp(query.keyHashes),
-      startedAt + this.#settings.query_cache_expire,
-      this,
-    );
-    this.#admit(entry);
+  fill(query: Query, waiter: Waiter, read: Read): void {
+    const startedAt = turnMillis();
+    const { keys, backendDatabase } = query;
+    const expiresAt = startedAt + this.#settings.query_cache_expire;
+    const entry = new Entry(query, this.versions.stamp(keys), expiresAt, this, waiter);
+    this.#makeRoom(entry, entry.weight);
+    this.#shardOf(entry.hash).add(entry);
+    const settle = (reply: Reply): void => this.#settle(entry, reply);
+    if (!this.#settings.query_cache_invalidate) return read(settle);
+
     // The keys are watched before they are read, or a write in between would go unheard.
-    this.#watch(entry, startedAt)
-      .then(read)
-      .then((reply) => this.#settle(entry, reply));
-    return entry;
+    let unwatched = keys.length;
+    const onWatched = (ttl: Reply): void => {
+      if (ttl.isError) this.drop(entry);
+      // A negative one means that it does not expire. The node rounds its clock to whole milliseconds.
+      else if (ttl.bytes[ttl.start + 1] !== MINUS) entry.endBy(startedAt + ttl.integer - 1);
+      if (--unwatched === 0) read(settle);
+    };
+    for (const { slot, stored } of keys) this.#keyWatch.arm(slot, backendDatabase, stored, entry, onWatched);
   }
 
   /** Its waiters still get their reply, but nobody joins them and it is not kept. */
   drop(entry: Entry): void {
-    if (!this.#remove(entry)) return;
+    if (!this.#shardOf(entry.hash).remove(entry)) return;
+    this.#counters.add(Count.cache_memory_bytes, -entry.weight);
+    // Without the reply, or one large value that is often rewritten would cause a pause at every sweep.
+    this.#garbage += entry.weight - (entry.reply?.bytes.length ?? 0);
     for (const { stored } of entry.query.keys) this.#keyWatch.unwatch(stored, entry);
     if (entry.reply === null) return;
     this.#counters.add(Count.cache_entries, -1);
@@ -148,36 +161,23 @@ export class QueryCache {
 
   #isFresh(entry: Entry): boolean {
     if ((entry.endsWithKey ? performance.now() : turnMillis()) >= entry.expiresAt) return false;
-    return !this.#settings.query_cache_invalidate || entry.stamp === this.versions.stamp(entry.query.keyHashes);
-  }
-
-  async #watch(entry: Entry, startedAt: number): Promise<void> {
-    if (!this.#settings.query_cache_invalidate) return;
-    const { keys, backendDatabase } = entry.query;
-    const lives = await Promise.all(
-      keys.map(({ slot, stored }) => this.#keyWatch.watch(slot, backendDatabase, stored, entry)),
-    );
-    for (const life of lives) {
-      if (life.isError) return this.drop(entry);
-      // The node rounds its clock to whole milliseconds.
-      const keyEndsAt = startedAt + life.integer - 1;
-      if (life.integer < 0 || keyEndsAt >= entry.expiresAt) continue;
-      entry.expiresAt = keyEndsAt;
-      entry.endsWithKey = true;
-    }
+    return !this.#settings.query_cache_invalidate || entry.stamp === this.versions.stamp(entry.query.keys);
   }
 
   #settle(entry: Entry, reply: Reply): void {
     const waiters = entry.waiters ?? [];
     entry.waiters = null;
+    const shard = this.#shardOf(entry.hash);
     if (reply.isError || reply.size > LARGEST_REPLY || !this.#isFresh(entry)) {
       this.drop(entry);
-    } else if (this.#remove(entry)) {
+    } else if (shard.has(entry)) {
+      // As the newest, it is not what gives way to its own reply.
+      shard.touch(entry);
+      this.#makeRoom(entry, reply.size);
+      shard.addWeight(entry, reply.size);
       entry.reply = new Chunk(reply.copy());
-      entry.weight += reply.size;
       this.#counters.add(Count.cache_stores_total);
       this.#counters.add(Count.cache_entries);
-      this.#admit(entry);
       reply.release();
     }
     const cached = entry.reply?.hold();
@@ -188,20 +188,14 @@ export class QueryCache {
     cached?.release();
   }
 
-  #admit(entry: Entry): void {
+  /** Counts `weight` more bytes for the entry, and evicts the least recently used others until they fit. */
+  #makeRoom(entry: Entry, weight: number): void {
     const shard = this.#shardOf(entry.hash);
-    while (shard.oldest !== null && shard.weight + entry.weight > CAPACITY / SHARDS) {
-      this.#evictedWeight += shard.oldest.weight;
+    while (shard.oldest !== null && shard.oldest !== entry && shard.weight + weight > CAPACITY / SHARDS) {
+      this.#garbage += shard.oldest.reply?.bytes.length ?? 0;
       this.drop(shard.oldest);
     }
-    shard.add(entry);
-    this.#counters.add(Count.cache_memory_bytes, entry.weight);
-  }
-
-  #remove(entry: Entry): boolean {
-    const removed = this.#shardOf(entry.hash).remove(entry);
-    if (removed) this.#counters.add(Count.cache_memory_bytes, -entry.weight);
-    return removed;
+    this.#counters.add(Count.cache_memory_bytes, weight);
   }
 
   #sweepWhileEnabled(): void {
@@ -216,9 +210,9 @@ export class QueryCache {
   /** An entry that has gone unused for its whole life reaches the old end, so nothing stays for much longer. */
   #sweep(): void {
     this.rates.advance();
-    // Evicted entries are old, and the collector by itself lets the heap double before it looks at old objects.
-    if (this.#evictedWeight > CAPACITY / 2) {
-      this.#evictedWeight = 0;
+    // Dropped entries are old, and the collector by itself lets the heap double before it looks at old objects.
+    if (this.#garbage > CAPACITY / 2) {
+      this.#garbage = 0;
       Bun.gc(true);
     }
     const now = performance.now();

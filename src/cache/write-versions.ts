@@ -25,11 +25,11 @@ export class WriteVersions {
   }
 
   /** Differs after any write to one of the keys. */
-  stamp(keyHashes: number[]): number {
+  stamp(keys: { hash: number }[]): number {
     const versions = this.#versions;
     // Plain loads are enough: between a write's answer and a read that knows of it lie two system calls.
     let sum = versions[EVERYTHING];
-    for (let i = 0; i < keyHashes.length; i++) sum = (sum + versions[keyHashes[i] & (BUCKETS - 1)]) | 0;
+    for (let i = 0; i < keys.length; i++) sum = (sum + versions[keys[i].hash & (BUCKETS - 1)]) | 0;
     return sum;
   }
 }

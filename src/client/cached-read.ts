@@ -1,10 +1,9 @@
 // The query cache's place in dispatch: which reads it may answer, and which writes it must hear of.
-import { NO_SLOT, REPEATABLE } from "../backend/call.ts";
-import type { Entry } from "../cache/entry.ts";
+import { NO_SLOT } from "../backend/call.ts";
 import { hashBytes, hashKey } from "../cache/key-hash.ts";
 import type { Command } from "../commands/command.ts";
-import { Invocation } from "../commands/invocation.ts";
-import { Access, type Plan, type Policy } from "../commands/policy.ts";
+import type { Invocation } from "../commands/invocation.ts";
+import { Access } from "../commands/policy.ts";
 import { OWNS_REPLY, Request } from "../commands/request.ts";
 import type { Session } from "../commands/session.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
@@ -12,12 +11,16 @@ import { Count } from "../metrics/counters.ts";
 import type { Chunk } from "../resp/chunk.ts";
 import type { Frame } from "../resp/frame.ts";
 import { BY_REFERENCE } from "../resp/outbox.ts";
-import type { Reply } from "../resp/reply.ts";
+import { fillCache } from "./cache-miss.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
 const LARGEST_REQUEST = 16 * 1024;
 const MOST_KEYS = 128;
 const LONGEST_WAIT_MS = 100;
+
+function needsThePrimary(session: Session): boolean {
+  return session.watching || session.tracking;
+}
 
 /** Counts a read of the frame's first `keyCount` arguments after the name towards the hot keys. */
 export function countRead(session: Session, frame: Frame, keyCount: number): void {
@@ -34,13 +37,13 @@ export function countRead(session: Session, frame: Frame, keyCount: number): voi
  */
 export function repeatHit(queue: RequestQueue, frame: Frame): boolean {
   const { session } = queue;
-  const { cache, counters, record } = session.proxy;
+  const { cache, counters } = session.proxy;
   if (!queue.idle) return false;
   const entry = cache.findAgain(session.database, session.protocol, frame.bytes, frame.start, frame.end);
-  if (entry === null || !session.plain || session.access < Access.read || record.state.conflict !== null) return false;
+  if (entry === null || !session.mayShortcut(Access.read) || needsThePrimary(session)) return false;
   const { bytes } = entry.reply as Chunk;
-  if (session.watching || session.tracking || bytes.length >= BY_REFERENCE || cache.throttles) return false;
-  countRead(session, frame, entry.query.keyHashes.length);
+  if (bytes.length >= BY_REFERENCE || cache.throttles) return false;
+  countRead(session, frame, entry.query.keys.length);
   counters.add(Count.cache_lookups_total);
   counters.add(Count.cache_hits_total);
   queue.answerWhileIdle(entry.query.commandId, bytes);
@@ -59,13 +62,7 @@ export function readThroughCache(
   const { cache, hotKeys, settings, counters } = session.proxy;
   const { bytes, offsets, start, end } = frame;
   const { database, protocol } = session;
-  if (
-    session.watching ||
-    session.tracking ||
-    session.mayBeWriting(slot) ||
-    end - start > LARGEST_REQUEST ||
-    keyCount > MOST_KEYS
-  )
+  if (needsThePrimary(session) || session.mayBeWriting(slot) || end - start > LARGEST_REQUEST || keyCount > MOST_KEYS)
     return null;
 
   let hash = 0;
@@ -85,38 +82,16 @@ export function readThroughCache(
   countRead(session, frame, keyCount);
   counters.add(Count.cache_lookups_total);
   if (found !== null) counters.add(Count.cache_hits_total);
-  const entry = found ?? fill(new Invocation(session, command, frame.arguments()), hash, frame);
   const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
-  if (entry.reply !== null) {
-    request.answerFrom(entry.reply);
-  } else {
-    session.readAside();
-    entry.waiters?.push(request);
+  if (found?.reply) {
+    request.answerFrom(found.reply);
+    return true;
   }
+  session.readAside(slot);
+  if (found !== null) found.waiters?.push(request);
+  else fillCache(session, command, frame, keyCount, hash, request);
   return true;
-}
-
-function fill(invocation: Invocation, hash: number, frame: Frame): Entry {
-  const {
-    proxy,
-    command,
-    database,
-    protocol,
-    keys,
-    names: { backendDatabase },
-  } = invocation;
-  const request = Buffer.copyBytesFrom(frame.bytes, frame.start, frame.end - frame.start);
-  const keyHashes = keys.map((key) => hashKey(key.name));
-  return proxy.cache.fill(
-    { hash, commandId: command.id, database, backendDatabase, protocol, request, keys, keyHashes },
-    async (): Promise<Reply> => {
-      const { parts, merge } = (command.policy as Required<Policy>).plan(invocation) as Plan;
-      // From the primary, and in no client's name: several may wait for it.
-      const options = { protocol, database: backendDatabase, flags: REPEATABLE };
-      return merge(await Promise.all(parts.map(({ slot, args }) => proxy.backend.call(slot, args, options))));
-    },
-  );
 }
 
 /** Must come before the write's reply is delivered, whatever that reply is. */

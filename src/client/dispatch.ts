@@ -22,13 +22,7 @@ export function dispatch(queue: RequestQueue, frame: Frame): boolean {
   if (settings.query_cache_enabled && repeatHit(queue, frame)) return true;
   const command = catalog.find(frame);
   const { count } = frame;
-  if (
-    command !== null &&
-    session.plain &&
-    command.access <= session.access &&
-    count >= command.minArguments &&
-    record.state.conflict === null
-  ) {
+  if (command !== null && count >= command.minArguments && session.mayShortcut(command.access)) {
     if (count <= command.directUpTo) {
       if (!command.writes || record.writable[session.database] === 1) return forward(queue, command, frame);
     } else if (command.name === "mget") {

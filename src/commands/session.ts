@@ -89,8 +89,8 @@ export class Session {
   #writingSlots = 0;
   #replyMode: "on" | "off" | "skip" = "on";
 
-  /** Until the queue next empties: a read went to a replica or the cache, and slots with a multi-key call. */
-  #readsAside = false;
+  /** Until the queue next empties: slots with a read that went to a replica or the cache, and with a multi-key call. */
+  #slotsReadAside = 0;
   #multiKeySlots: Set<number> | null = null;
   /** The probe rounds in which its last writes were answered: on any shard, and by shard. */
   #writeRound = -1;
@@ -170,21 +170,26 @@ export class Session {
     this.plain = this.#replyMode === "on" && this.features.every((feature) => feature.policyFor === undefined);
   }
 
+  /** Whether a command that needs `access` may be served from its bytes, as nothing could refuse or change it. */
+  mayShortcut(access: Access): boolean {
+    return this.plain && access <= this.access && this.proxy.record.state.conflict === null;
+  }
+
   /** False when a call could overtake one in flight, so that it must wait for the client's queue to empty. */
   admits(slot: number, flags: number): boolean {
-    if (this.#readsAside && (flags & REPEATABLE) === 0) return false;
+    if ((this.#slotsReadAside & slotBit(slot)) !== 0 && (flags & REPEATABLE) === 0) return false;
     // In a migrating slot the node turns a multi-key call away, and would run this one before it is sent again.
     return this.#multiKeySlots === null || (flags & GUARDED) !== 0 || !this.#multiKeySlots.has(slot);
   }
 
   onQueueEmpty(): void {
-    this.#readsAside = false;
+    this.#slotsReadAside = 0;
     this.#multiKeySlots = null;
   }
 
-  /** Notes a read that takes another way than the primary's shared link. The client's next write waits for it. */
-  readAside(): void {
-    this.#readsAside = true;
+  /** Notes a read that takes another way than the primary's shared link. The client's next write to the slot waits for it. */
+  readAside(slot = NO_SLOT): void {
+    this.#slotsReadAside |= slotBit(slot);
   }
 
   /** Notes a call that names several keys of the slot. The client's next command for that slot waits for it. */
@@ -204,7 +209,7 @@ export class Session {
     if ((flags & ANY_COPY) !== 0 && (settings.read_write_splitting || (flags & SCRIPT) !== 0)) {
       const reader = backend.ownerOf(slot)?.shard.nextReader(this);
       if (reader !== undefined && reader !== reader.shard.primary && this.mayReadFrom(reader)) {
-        this.#readsAside = true;
+        this.readAside();
         return backend.router.sendToReplica(call, reader);
       }
     }
