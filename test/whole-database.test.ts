@@ -121,6 +121,11 @@ describe.each(layouts)("$name", (backend) => {
     expect(await other.call("EVALSHA", sha, 0)).toBe(7);
   });
 
+  test("a flush that the nodes refuse gives their error", async () => {
+    const demand = (replicas) => ["CONFIG", "SET", "min-replicas-to-write", replicas];
+    await pair.compare([demand(1), "FLUSHALL", demand(0)]);
+  });
+
   test("SWAPDB is exact or refused", async () => {
     if (backend.cluster) return expect(pair.proxy.call("SWAPDB", 0, 1)).rejects.toThrow("cannot swap");
     await pair.compare(["SET a 1", "SWAPDB 0 1", "GET a", "SELECT 1", "GET a", "SWAPDB 0 x"]);
@@ -142,6 +147,10 @@ describe.each([
 
     expect(await c.pipeline(["DBSIZE", "FLUSHDB", "DBSIZE"])).toEqual([50, "OK", 0]);
     for (const node of servers.primaries) expect(await node.calls("scan")).toBe(0);
+
+    await c.call("CONFIG", "SET", "min-replicas-to-write", 1);
+    expect(await c.raw("FLUSHDB")).toBe("-NOREPLICAS Not enough good replicas to write.\r\n");
+    await c.call("CONFIG", "SET", "min-replicas-to-write", 0);
 
     await populate(c, 50);
     await elsewhere.call("MSET", "a", 1, "b", 2, "c", 3);

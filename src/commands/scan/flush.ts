@@ -1,13 +1,14 @@
 // FLUSHDB and FLUSHALL, where databases are prefixes or there are several shards.
 
 import { isNotRun, notRun, outcomeUnknown } from "../../backend/failures.ts";
+import type { Shard } from "../../backend/shard.ts";
 import { SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { MARKER, RECORD_KEY } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
 import { ErrorReply, OK, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { causeOf, SYNTAX_ERROR } from "../errors.ts";
-import { askEveryShard } from "../every-shard.ts";
+import { allEnded, askShard, shardsWithData } from "../every-shard.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import { cancellingMoves } from "../moves/cancellation.ts";
@@ -22,6 +23,11 @@ import { walk } from "./walk.ts";
 /** Looking through more keys than this in one step would stall the node. */
 const MOST_KEYS_TO_CHECK = 1_000_000;
 
+// An error that is returned keeps Redis's own text, whereas one that is raised would name the script.
+function flushInLua(command: string): string {
+  return `local flushed = redis.pcall('${command}', unpack(ARGV))\nif flushed.err then return flushed end`;
+}
+
 // Only the node can know, at the instant of the flush, that no other database has just been given a key there.
 const FLUSH_IF_ALONE = `-- ${MARKER}flush
 if redis.call('DBSIZE') > ${MOST_KEYS_TO_CHECK} then return 0 end
@@ -32,22 +38,29 @@ for _, key in ipairs(redis.call('KEYS', '${MARKER}[^p][^0]*')) do
   if type(kept[key]) ~= 'string' then return 0 end
 end
 if #redis.call('KEYS', '${MARKER}p[^0]*') > 0 then return 0 end
-redis.call('FLUSHDB', unpack(ARGV))
+${flushInLua("FLUSHDB")}
 for key, payload in pairs(kept) do redis.call('RESTORE', key, 0, payload) end
 return 1`;
 
 // Written back afterwards, the record could lack a database that another proxy has just noted and goes on writing to.
-// pcall, since only one shard may read it.
+// pcall, since its slot may just have left.
 const FLUSH_ALL_BUT_RECORD = `-- ${MARKER}flush
 local record = redis.pcall('GET', '${RECORD_KEY}')
-redis.call('FLUSHALL', unpack(ARGV))
+${flushInLua("FLUSHALL")}
 if type(record) == 'string' then redis.call('SET', '${RECORD_KEY}', record) end
 return 1`;
 
 /** Returns false unless every shard did it. */
-async function flushShards({ proxy: { backend }, names }: Invocation, args: Argument[], before: Era): Promise<boolean> {
+async function flushShards(
+  { proxy: { backend }, names }: Invocation,
+  argsFor: (shard: Shard) => Argument[],
+  before: Era,
+): Promise<boolean> {
+  const options = { database: names.backendDatabase };
   const flush = async (): Promise<boolean> => {
-    const replies = await askEveryShard(backend, args, { database: names.backendDatabase });
+    const replies = await allEnded(
+      shardsWithData(backend).map((shard) => askShard(backend, shard, argsFor(shard), options)),
+    );
     return replies.every((reply) => reply.text !== "0");
   };
   if (!(await flush())) return false;
@@ -102,7 +115,11 @@ export function flushall(invocation: Invocation): Promise<Reply> {
   const { args, proxy } = invocation;
   const { conflict } = proxy.record.state;
   if (conflict !== null) throw new ErrorReply(notRun(conflict.reason));
-  const flush = proxy.mapping.layout.native ? args : ["EVAL", FLUSH_ALL_BUT_RECORD, 0, ...args.slice(1)];
+  const { backend, mapping } = proxy;
+  const flush = (shard: Shard): Argument[] => {
+    const keepsRecord = !mapping.layout.native && backend.ownerOf(mapping.slotOfStored(RECORD_KEY))?.shard === shard;
+    return keepsRecord ? ["EVAL", FLUSH_ALL_BUT_RECORD, 0, ...args.slice(1)] : args;
+  };
   return flushing(invocation, "all", (era) =>
     scriptsOf(proxy).keepingStored(() => flushShards(invocation, flush, era)),
   );
@@ -113,9 +130,9 @@ export function flushdb(invocation: Invocation): Promise<Reply> {
   requireWholeDatabase(invocation);
   return flushing(invocation, database, async (era) => {
     // The reserved keys that serve every database are in database 0.
-    if (proxy.mapping.layout.native && database !== 0) return flushShards(invocation, args, era);
+    if (proxy.mapping.layout.native && database !== 0) return flushShards(invocation, () => args, era);
     const mayBeAlone = database === 0 && (countsAreSeparate(proxy) || soleDatabaseOf(proxy).shown);
-    if (mayBeAlone && (await flushShards(invocation, ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)], era))) return;
+    if (mayBeAlone && (await flushShards(invocation, () => ["EVAL", FLUSH_IF_ALONE, 0, ...args.slice(1)], era))) return;
     return unlinkEach(invocation);
   });
 }
