@@ -22,6 +22,8 @@ class BusyWatch {
   /** Oldest first, each with the tick in which it was sent. */
   readonly #running = new Map<RunningScript, number>();
   #tick = 0;
+  /** Runs only while scripts do. */
+  #timer: Timer | undefined;
   #suspect: RunningScript | null = null;
   #reported = false;
   #error: Reply | null = null;
@@ -41,11 +43,11 @@ class BusyWatch {
       this.#error = text === null ? null : error(text);
       this.#errorUntil = performance.now() + REPORT_LASTS_MS;
     });
-    setInterval(() => this.#check(), CHECK_MS);
   }
 
   begin(script: RunningScript): void {
     this.#running.set(script, this.#tick);
+    this.#timer ??= setInterval(() => this.#check(), CHECK_MS);
   }
 
   end(script: RunningScript, reply: Reply): void {
@@ -67,6 +69,10 @@ class BusyWatch {
   #check(): void {
     this.#tick++;
     const [oldest] = this.#running;
+    if (oldest === undefined) {
+      clearInterval(this.#timer);
+      this.#timer = undefined;
+    }
     if (this.#suspect !== null || oldest === undefined || this.#tick - oldest[1] < 2) return;
     const [script] = oldest;
     // To the back: it may only be waiting for a shard, or for a script on another.
