@@ -22,7 +22,7 @@ describe.each(backends)("scripts on $name", (backend) => {
         run("return {KEYS, ARGV, #KEYS, #ARGV, ...}"),
         run("return {KEYS, ARGV}", ["job:1", "job:{2}"], 1),
         run("redis.call('SET', KEYS[1], 1) return KEYS", ["__slotless:d3:abcdx"]),
-        ...(backend.cluster ? ["GET __slotless:d3:abcdx"] : []),
+        "GET __slotless:d3:abcdx",
       ));
 
     test("keys that a script builds land where a client finds them", () =>

@@ -2,6 +2,17 @@
 import { Handling, ROUTE_SIGNAL, Routing } from "./script-signals.ts";
 import { MARKER, PUBLISHED } from "./stored-names.ts";
 
+/** For the reply of XREAD and XREADGROUP, in either protocol. */
+export const RENAME_STREAMS = `
+local function renameStreams(reply, rename)
+  for _, stream in ipairs(reply) do stream[1] = rename(stream[1]) end
+  if reply.map then
+    local streams = {}
+    for name, entries in pairs(reply.map) do streams[rename(name)] = entries end
+    reply.map = streams
+  end
+end`;
+
 export const NAMES = `
 local pins, rest, escape, database, selected, slot, routing, signal, channel, firstKey, homePrefix, stored, slots, direct
 
@@ -33,7 +44,8 @@ local function stop(destination)
 end
 
 local function refusal(what, why)
-  return {err = "ERR " .. what .. " is not available in a script on a cluster: " .. why}
+  why = sharded and "on a cluster: " .. why or "where databases are prefixes: it could reach another database"
+  return {err = "ERR " .. what .. " is not available in a script " .. why}
 end
 
 local function prefixOf(key)
@@ -48,7 +60,7 @@ local function place(key)
   local prefix = prefixOf(key)
   local name = prefix .. key
   if prefix ~= homePrefix then
-    if slotOf(name) ~= slot then
+    if sharded and slotOf(name) ~= slot then
       if routing ~= "${Routing.fixed}" then stop(slotOf(name)) end
       return nil, {err = "CROSSSLOT The script uses key '" .. key:sub(1, 100) .. "' outside the slot of '"
         .. (firstKey or ""):sub(1, 100) .. "'. Pin them or give them one hash tag"}
@@ -150,14 +162,7 @@ local function mapped(code, ...)
   else reply = redis.pcall(unpack(args, 1, count)) end
   if type(reply) ~= "table" then return reply end
   if code:sub(-1) == "${Handling.keyInReply}" and reply[1] then reply[1] = userName(reply[1])
-  elseif code == "${Handling.streams}" then
-    for _, stream in ipairs(reply) do stream[1] = userName(stream[1]) end
-    if reply.map then
-      local streams = {}
-      for name, entries in pairs(reply.map) do streams[userName(name)] = entries end
-      reply.map = streams
-    end
-  end
+  elseif code == "${Handling.streams}" then renameStreams(reply, userName) end
   return reply
 end
 

@@ -1,8 +1,8 @@
 // The Lua that stands between a user's script and its node. It is a function body that gives the stand-ins for the
 // globals, and `run`. It uses no global until `run` is called, since a function library is loaded without them.
-import { CALLS, NAMES } from "./script-calls.ts";
-import { CONFINED_CALLS, CONFINED_RUN } from "./script-confinement.ts";
+import { CALLS, NAMES, RENAME_STREAMS } from "./script-calls.ts";
 import { OWN_ERROR, ROUTE_SIGNAL, Routing } from "./script-signals.ts";
+import { TRANSPARENT_CALLS, TRANSPARENT_RUN } from "./script-transparent.ts";
 import { MARKER } from "./stored-names.ts";
 
 // A node reports the line of the function that raised an error, which would be the wrapper's. It writes that line into
@@ -125,11 +125,17 @@ export function oneLine(lua: string): string {
     .replace(/("(?:[^"\\]|\\.)*")| ?(\.\.\.|\.\.|[=~<>]=|[-+*/%=<>,(){}[\]]) ?/g, "$1$2");
 }
 
-export interface RuntimeFacts {
+/** For a backend on which every key is mapped. */
+export interface MappingFacts {
   /** `,name=code` for each command that a script may call. */
   commands: string;
   databases: number;
-  /** The commands that a read-only account's script must not call, although a node would let it. */
+  cluster: boolean;
+}
+
+/** For a transparent backend. */
+export interface TransparentFacts {
+  /** The commands that the script must not call, although a node would let it. */
   forbidden: string[];
 }
 
@@ -152,11 +158,10 @@ function standIns(sideDoors: boolean): string {
 }
 
 /** Statements after which `api`, `own` and `run` are in scope. */
-export function runtime({ commands, databases }: RuntimeFacts, sideDoors: boolean): string {
-  return `local commands,databases="${commands}",${databases}${oneLine(NAMES + CALLS + standIns(sideDoors) + RUN)}`;
-}
-
-/** The same, but it maps no key and only keeps the script from the forbidden commands. */
-export function confinedRuntime({ forbidden }: RuntimeFacts, sideDoors: boolean): string {
-  return `local forbidden=",${forbidden},"${oneLine(CONFINED_CALLS + standIns(sideDoors) + CONFINED_RUN)}`;
+export function runtime(facts: MappingFacts | TransparentFacts, sideDoors: boolean): string {
+  const [constants, calls, run] =
+    "forbidden" in facts
+      ? [`forbidden=",${facts.forbidden},"`, TRANSPARENT_CALLS, TRANSPARENT_RUN]
+      : [`databases,sharded,commands=${facts.databases},${facts.cluster},"${facts.commands}"`, NAMES + CALLS, RUN];
+  return `local ${constants}${oneLine(RENAME_STREAMS + calls + standIns(sideDoors) + run)}`;
 }

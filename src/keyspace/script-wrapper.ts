@@ -1,13 +1,14 @@
 // Puts the runtime before a user's script or library, on its first line of code, and takes it off again.
 import type { DatabaseNames } from "./mapping.ts";
-import { confinedRuntime, oneLine, type RuntimeFacts, runtime, shadowedNames } from "./script-runtime.ts";
+import { type MappingFacts, oneLine, runtime, shadowedNames, type TransparentFacts } from "./script-runtime.ts";
 import type { Routing } from "./script-signals.ts";
 import { splitStoredName } from "./stored-names.ts";
 
-/** Each function of a library is registered twice: under its name for direct clients, and behind this for the proxy. */
+/** Where keys are mapped, a function is registered twice: by its name for direct clients, and behind this for the proxy. */
 export const FUNCTION_PREFIX = "__slotless_";
 
-const START = "--[[__slotless:1]]";
+const MAPPING_START = "--[[__slotless:1]]";
+const TRANSPARENT_START = "--[[__slotless:escape]]";
 const END = "--[[__slotless:end]]";
 const NO_TAIL_CALL = "--[[__slotless]]nil or ";
 const WRAPPED_SCRIPT = /local __slotless,.*? return __slotless\(function\(\.\.\.\) (.*)\nend,[^\n]*$/s;
@@ -60,12 +61,12 @@ const INTACT =
   "redis,server,_G=api,api,globals return same end";
 
 /** A library has no `type` or `pairs` while it loads, and an unknown field of `redis` is an error. */
-function registration(loadTimeFields: string[]): string {
+function registration(loadTimeFields: string[], twins: boolean): string {
   return oneLine(`
   ${loadTimeFields.map((field) => `api.${field} = redis.${field}`).join(" ")}
   local intact
   local function register(name, callback, spec, ...)
-    for twin = 0, 1 do
+    for twin = 0, ${Number(twins)} do
       local function entry(keys, args) return run(callback, intact, twin == 1 and keys, args, keys, args) end
       local known = twin == 1 and "${FUNCTION_PREFIX}" .. name or name
       if spec then
@@ -87,17 +88,18 @@ function registration(loadTimeFields: string[]): string {
 export class ScriptWrapper {
   readonly #runtimes: [string, string];
   readonly #registration: string;
+  readonly #libraryStart: string;
 
-  /** With `confined` it is for scripts only, and maps no key. */
-  constructor(facts: RuntimeFacts, valkey: boolean, confined: boolean) {
+  constructor(facts: MappingFacts | TransparentFacts, valkey: boolean) {
     const levels = ["DEBUG", "VERBOSE", "NOTICE", "WARNING"].map((level) => `LOG_${level}`);
     const versions = ["REDIS", ...(valkey ? ["VALKEY"] : [])].flatMap((name) => [
       `${name}_VERSION`,
       `${name}_VERSION_NUM`,
     ]);
-    const build = confined ? confinedRuntime : runtime;
-    this.#runtimes = [build(facts, false), build(facts, true)];
-    this.#registration = registration(["log", ...levels, ...versions, ...(valkey ? ["SERVER_NAME"] : [])]);
+    const maps = "commands" in facts;
+    this.#runtimes = [runtime(facts, false), runtime(facts, true)];
+    this.#libraryStart = maps ? MAPPING_START : TRANSPARENT_START;
+    this.#registration = registration(["log", ...levels, ...versions, ...(valkey ? ["SERVER_NAME"] : [])], maps);
   }
 
   script(text: string): string {
@@ -107,10 +109,15 @@ export class ScriptWrapper {
     return `${shebang}${start}${withoutTailCalls(code)}\nend,${INTACT},KEYS,ARGV)`;
   }
 
+  /** A library from another kind of backend is wrapped in another way. */
+  hasWrapped(library: string): boolean {
+    return splitShebang(library)[1].startsWith(this.#libraryStart);
+  }
+
   library(text: string): string {
-    const [shebang, code] = splitShebang(text);
+    const [shebang, code] = splitShebang(unwrapLibrary(text));
     if (!shebang.endsWith("\n")) return text;
-    const start = `${START}${this.#preamble(code, this.#registration, "finish")}__slotless(${INTACT});${END}`;
+    const start = `${this.#libraryStart}${this.#preamble(code, this.#registration, "finish")}__slotless(${INTACT});${END}`;
     return shebang + start + withoutTailCalls(code);
   }
 
@@ -128,14 +135,10 @@ export function unwrapScript(text: string): string {
   return text.replace(WRAPPED_SCRIPT, (_, code: string) => code.replaceAll(NO_TAIL_CALL, ""));
 }
 
-export function isWrappedLibrary(text: string): boolean {
-  return splitShebang(text)[1].startsWith(START);
-}
-
 /** The text that the user loaded. */
 export function unwrapLibrary(text: string): string {
-  if (!isWrappedLibrary(text)) return text;
   const [shebang, code] = splitShebang(text);
+  if (!code.startsWith(MAPPING_START) && !code.startsWith(TRANSPARENT_START)) return text;
   return shebang + code.slice(code.indexOf(END) + END.length).replaceAll(NO_TAIL_CALL, "");
 }
 

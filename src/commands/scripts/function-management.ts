@@ -1,14 +1,17 @@
+import type { Backend } from "../../backend/backend.ts";
+import type { Shard } from "../../backend/shard.ts";
 import { FUNCTION_PREFIX, unwrapCall, unwrapLibrary } from "../../keyspace/script-wrapper.ts";
+import { MARKER } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
-import { aggregate, array, bulk, integer, orThrow } from "../../resp/replies.ts";
+import { aggregate, array, bulk, ErrorReply, integer, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { askEveryShard, askShard, pairsOf, shardsWithData } from "../every-shard.ts";
+import { allEnded, askEveryShard, askShard, pairsOf, shardsWithData } from "../every-shard.ts";
 import { passThrough } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
-import { Access, alone, type Policies, type Policy } from "../policy.ts";
+import { Access, alone, type Plan, type Policies, type Policy } from "../policy.ts";
 import { askBusyNodes, kill } from "./kill.ts";
-import { librariesOf } from "./libraries.ts";
+import { fieldOf, librariesOf } from "./libraries.ts";
 import { wrapperOf } from "./wrapper.ts";
 
 /** Gives each field of a map the value that `change` returns for it, if any. */
@@ -17,10 +20,6 @@ function withFields(reply: Reply, change: (name: string, value: Reply) => Reply 
     reply.type,
     pairsOf(reply).flatMap(([name, value]) => [name, change(name.text, value) ?? value]),
   );
-}
-
-function fieldOf(reply: Reply, name: string): Reply | undefined {
-  return pairsOf(reply).find(([field]) => field.text === name)?.[1];
 }
 
 function asLoaded(library: Reply): Reply {
@@ -37,6 +36,13 @@ async function listFunctions({ proxy, args, protocol }: Invocation): Promise<Rep
     for (const library of reply.elements()) byName.getOrInsert(fieldOf(library, "library_name")?.text, library);
   }
   return array([...byName.values()].map(asLoaded));
+}
+
+function listOnTransparent(invocation: Invocation): Plan | null {
+  const plan = passThrough(invocation);
+  const merge = ([reply]: Reply[]): Reply =>
+    reply.isAggregate && reply.raw.includes(MARKER) ? array(reply.elements().map(asLoaded)) : reply;
+  return plan && { parts: plan.parts, merge };
 }
 
 async function functionStats(invocation: Invocation): Promise<Reply> {
@@ -58,14 +64,19 @@ function asCalled(name: string, value: Reply): Reply | null {
   return name === "command" ? array(unwrapCall(value.value() as string[])) : null;
 }
 
+/** Throws if one is down, as the change would then leave them different. */
+function shardsToChange(backend: Backend): Shard[] {
+  const shards = shardsWithData(backend);
+  for (const { primary } of shards) if (primary.downSince !== 0) throw new ErrorReply(primary.downError());
+  return shards;
+}
+
 /** The first shard judges the change, and the rest then follow whatever they hold. */
 async function changeLibraries({ proxy }: Invocation, first: Argument[], rest: Argument[]): Promise<Reply> {
   const { backend } = proxy;
-  const [judge, ...others] = shardsWithData(backend);
-  const down = [judge, ...others].find((shard) => shard.primary.downSince !== 0);
-  if (down !== undefined) return down.primary.downError();
+  const [judge, ...others] = shardsToChange(backend);
   const reply = await askShard(backend, judge, first, {});
-  await Promise.all(others.map((shard) => askShard(backend, shard, rest, {})));
+  await allEnded(others.map((shard) => askShard(backend, shard, rest, {})));
   return reply;
 }
 
@@ -73,6 +84,14 @@ function loadLibrary(invocation: Invocation): Promise<Reply> {
   const { args, proxy } = invocation;
   const wrapped = wrapperOf(proxy).library(args[args.length - 1]);
   return changeLibraries(invocation, args.with(-1, wrapped), ["FUNCTION", "LOAD", "REPLACE", wrapped]);
+}
+
+/** A library that names the marker could use a key that is stored behind a prefix. */
+function loadOnTransparent(invocation: Invocation): Plan | null {
+  const { args, proxy } = invocation;
+  const text = args[args.length - 1];
+  if (!proxy.mapping.transparent || !text.includes(MARKER)) return passThrough(invocation);
+  return passThrough(invocation.derive(args.with(-1, wrapperOf(proxy).library(text))));
 }
 
 async function restoreLibraries(invocation: Invocation): Promise<Reply> {
@@ -85,10 +104,7 @@ async function restoreLibraries(invocation: Invocation): Promise<Reply> {
 
 /** All at once: a library that stays on one shard for long is copied back to the others. */
 async function removeLibraries({ proxy: { backend }, args }: Invocation): Promise<Reply> {
-  const shards = shardsWithData(backend);
-  const down = shards.find((shard) => shard.primary.downSince !== 0);
-  if (down !== undefined) return down.primary.downError();
-  const replies = await Promise.all(shards.map((shard) => backend.callShard(shard, args)));
+  const replies = await Promise.all(shardsToChange(backend).map((shard) => backend.callShard(shard, args)));
   const failure = replies.find((reply) => reply.isError && reply.text !== "ERR Library not found");
   return failure ?? replies.find((reply) => !reply.isError) ?? replies[0];
 }
@@ -106,11 +122,11 @@ function onEveryShard(run: (invocation: Invocation) => Promise<Reply>, traits: P
 const CHANGES: Partial<Policy> = { class: "per slot", note: "it reaches the shards one by one, and none may be down" };
 
 export const functionManagement: Policies = {
-  "function|load": onEveryShard(loadLibrary, CHANGES),
+  "function|load": onEveryShard(loadLibrary, { ...CHANGES, plan: loadOnTransparent }),
   "function|restore": onEveryShard(restoreLibraries, CHANGES),
   "function|delete": onEveryShard(removeLibraries, CHANGES),
   "function|flush": onEveryShard(removeLibraries, CHANGES),
-  "function|list": onEveryShard(listFunctions),
+  "function|list": onEveryShard(listFunctions, { plan: listOnTransparent }),
   "function|dump": onEveryShard(dumpLibraries, { note: "on a cluster the libraries in the payload are wrapped" }),
   "function|stats": alone(functionStats),
   "function|kill": alone(kill, { access: Access.write }),

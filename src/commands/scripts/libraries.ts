@@ -1,9 +1,9 @@
 // Keeps every shard's function libraries the same, and wrapped.
+import type { Backend } from "../../backend/backend.ts";
 import type { Shard } from "../../backend/shard.ts";
-import { isWrappedLibrary } from "../../keyspace/script-wrapper.ts";
 import { log } from "../../metrics/log.ts";
-import type { Value } from "../../resp/reply.ts";
-import { askShard } from "../every-shard.ts";
+import type { Reply } from "../../resp/reply.ts";
+import { askShard, pairsOf } from "../every-shard.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import { wrapperOf } from "./wrapper.ts";
 
@@ -17,8 +17,30 @@ interface Repair {
   replaces: boolean;
 }
 
-function field(flat: Value[], name: string): string {
-  return flat[flat.findIndex((item, at) => at % 2 === 0 && item === name) + 1] as string;
+/** In a map of either protocol. */
+export function fieldOf(reply: Reply, name: string): Reply | undefined {
+  return pairsOf(reply).find(([field]) => field.text === name)?.[1];
+}
+
+function textOf(reply: Reply, name: string): string {
+  return fieldOf(reply, name)?.text ?? "";
+}
+
+async function librariesOn(backend: Backend, shard: Shard): Promise<Reply[]> {
+  return (await askShard(backend, shard, ["FUNCTION", "LIST", "WITHCODE"])).elements();
+}
+
+/** On a transparent backend a library stays as it was loaded until a call needs the wrapper. Rejects with an ErrorReply. */
+export async function wrapLibraryOf(proxy: ProxyContext, functionName: string): Promise<void> {
+  const { backend } = proxy;
+  const [shard] = backend.shards;
+  const wanted = (entry: Reply): boolean => textOf(entry, "name").toLowerCase() === functionName.toLowerCase();
+  const library = (await librariesOn(backend, shard)).find((each) =>
+    fieldOf(each, "functions")?.elements().some(wanted),
+  );
+  const code = library && textOf(library, "library_code");
+  if (code === undefined || wrapperOf(proxy).hasWrapped(code)) return;
+  await askShard(backend, shard, ["FUNCTION", "LOAD", "REPLACE", wrapperOf(proxy).library(code)]);
 }
 
 class Libraries {
@@ -36,7 +58,8 @@ class Libraries {
     if (first.length > 0) await Bun.sleep(SECOND_LOOK_MS);
     for (const { shard, code, replaces } of first.length > 0 ? await this.#repairs() : []) {
       if (!first.some((earlier) => earlier.shard === shard && earlier.code === code)) continue;
-      const wrapped = isWrappedLibrary(code) ? code : wrapperOf(this.#proxy).library(code);
+      const wrapper = wrapperOf(this.#proxy);
+      const wrapped = wrapper.hasWrapped(code) ? code : wrapper.library(code);
       const args = ["FUNCTION", "LOAD", ...(replaces ? ["REPLACE"] : []), wrapped];
       const reply = await this.#proxy.backend.callShard(shard, args);
       // Another worker or proxy may have been quicker.
@@ -52,15 +75,15 @@ class Libraries {
     const shards = backend.shards.filter((shard) => shard.primary.downSince === 0);
     const holdings = await Promise.all(
       shards.map(async (shard) => {
-        const libraries = (await askShard(backend, shard, ["FUNCTION", "LIST", "WITHCODE"])).value() as Value[][];
-        return new Map(libraries.map((library) => [field(library, "library_name"), field(library, "library_code")]));
+        const libraries = await librariesOn(backend, shard);
+        return new Map(libraries.map((library) => [textOf(library, "library_name"), textOf(library, "library_code")]));
       }),
     );
     const all = new Map(holdings.toReversed().flatMap((libraries) => [...libraries]));
     return shards.flatMap((shard, at) =>
       [...all].flatMap(([name, elsewhere]) => {
         const held = holdings[at].get(name);
-        if (held !== undefined && isWrappedLibrary(held)) return [];
+        if (held !== undefined && wrapperOf(this.#proxy).hasWrapped(held)) return [];
         return [{ shard, code: held ?? elsewhere, replaces: held !== undefined }];
       }),
     );

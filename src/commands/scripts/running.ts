@@ -8,13 +8,13 @@ import { refuseCrossSlot } from "../cross-slot-refusal.ts";
 import { oneSlotPlan } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
-import type { ProxyContext } from "../proxy-context.ts";
-import { isValkeySince } from "../proxy-context.ts";
+import { isValkeySince, type ProxyContext } from "../proxy-context.ts";
 import { conflictOver } from "../record-checks.ts";
-import { librariesOf } from "./libraries.ts";
-import { isConfined, type Script, scriptsOf } from "./script-cache.ts";
+import { librariesOf, wrapLibraryOf } from "./libraries.ts";
+import { formFor, needsEscaping, type Script, UNROUTED } from "./script.ts";
+import { scriptsOf } from "./script-cache.ts";
 import { flagsOf, flightOf } from "./script-call.ts";
-import { routeSignalOf, SCRIPT_NEEDS, ScriptRun, UNROUTED } from "./script-run.ts";
+import { callsBySha, callsFunction, routeSignalOf, SCRIPT_NEEDS, ScriptRun } from "./script-run.ts";
 
 export const SCRIPT_COMMAND = /^(eval|evalsha|fcall)(_ro)?$/i;
 const MAX_ROUTING_ATTEMPTS = 8;
@@ -23,21 +23,18 @@ export function runsScript({ command }: Invocation): boolean {
   return SCRIPT_COMMAND.test(command.name);
 }
 
-function bySha({ command }: Invocation): boolean {
-  return command.name.startsWith("evalsha");
-}
-
 export function noScript({ facts }: ProxyContext): Reply {
   const brief = isValkeySince(facts, "8.0.0");
   return error(`NOSCRIPT No matching script.${brief ? "" : " Please use EVAL."}`);
 }
 
 function scriptOf(invocation: Invocation): Script | undefined {
-  const { proxy, command, args, session } = invocation;
-  if (command.name.startsWith("fcall")) return undefined;
+  const { proxy, args } = invocation;
+  if (callsFunction(invocation)) return undefined;
   const scripts = scriptsOf(proxy);
-  const script = bySha(invocation) ? scripts.find(args[1]) : scripts.of(args[1]);
-  return script && isConfined(session) ? scripts.confine(script) : script;
+  const script = callsBySha(invocation) ? scripts.find(args[1]) : scripts.of(args[1]);
+  const form = formFor(invocation);
+  return script && form !== null ? scripts.inForm(script, form) : script;
 }
 
 /** The slot that the command itself settles, or UNROUTED. */
@@ -58,9 +55,14 @@ function objectionTo({ proxy, keys, database }: Invocation): Reply | null {
   return keys.length === 0 ? conflictOver(proxy, database) : null;
 }
 
+/** A script whose text the proxy lacks can run only as the node has it. */
 function isUnknown(invocation: Invocation, script: Script | undefined): boolean {
-  const { proxy, session } = invocation;
-  return script === undefined && bySha(invocation) && (!proxy.mapping.transparent || isConfined(session));
+  if (script !== undefined || !callsBySha(invocation)) return false;
+  return !invocation.proxy.mapping.transparent || formFor(invocation) !== null;
+}
+
+function needsLibraryWrapped(invocation: Invocation): boolean {
+  return callsFunction(invocation) && needsEscaping(invocation);
 }
 
 function plan(invocation: Invocation): Plan | null {
@@ -70,6 +72,7 @@ function plan(invocation: Invocation): Plan | null {
   const script = scriptOf(invocation);
   const slot = slotOf(invocation);
   if (slot === UNROUTED || invocation.spansSlots || isUnknown(invocation, script)) return null;
+  if (needsLibraryWrapped(invocation)) return null;
   const run = new ScriptRun(invocation, script, slot);
   const flight = flightOf(session);
   if (flight.recovering || !session.admits(slot, flagsOf(run))) return null;
@@ -99,7 +102,8 @@ async function route(invocation: Invocation, script: Script | undefined, firstSl
 
 async function run(invocation: Invocation): Promise<Reply> {
   const { proxy, args, database, keys, session } = invocation;
-  if (bySha(invocation)) await scriptsOf(proxy).learn([args[1]]);
+  if (callsBySha(invocation)) await scriptsOf(proxy).learn([args[1]]);
+  if (needsLibraryWrapped(invocation)) await wrapLibraryOf(proxy, args[1]);
   const script = scriptOf(invocation);
   if (isUnknown(invocation, script)) return noScript(proxy);
   if (invocation.spansSlots) return refuseCrossSlot(proxy, SCRIPT_NEEDS, database, keys);
@@ -137,15 +141,19 @@ export function planInBlock(invocation: Invocation, home = UNROUTED, atomic = tr
 /** What must be found out before these commands can go into a block, or null if nothing. */
 export function preparationFor(invocations: Invocation[]): (() => Promise<unknown>) | null {
   if (invocations.length === 0) return null;
-  const [{ proxy, session }] = invocations;
-  const { transparent } = proxy.mapping;
-  if (transparent && !isConfined(session)) return null;
-  const unknown = invocations.filter((each) => bySha(each) && scriptOf(each) === undefined).map(({ args }) => args[1]);
+  const [{ proxy }] = invocations;
   const libraries = librariesOf(proxy);
-  const unsettled =
-    !transparent && !libraries.settled && invocations.some(({ command }) => command.name.startsWith("fcall"));
-  if (unknown.length === 0 && !unsettled) return null;
-  return () => Promise.all([scriptsOf(proxy).learn([...new Set(unknown)]), unsettled && libraries.spread()]);
+  const namesIn = (calls: Invocation[]): string[] => [...new Set(calls.map(({ args }) => args[1]))];
+  const unknown = namesIn(invocations.filter((each) => callsBySha(each) && isUnknown(each, scriptOf(each))));
+  const unwrapped = namesIn(invocations.filter(needsLibraryWrapped));
+  const unsettled = !proxy.mapping.transparent && !libraries.settled && invocations.some(callsFunction);
+  if (unknown.length === 0 && unwrapped.length === 0 && !unsettled) return null;
+  return () =>
+    Promise.all([
+      scriptsOf(proxy).learn(unknown),
+      unsettled && libraries.spread(),
+      ...unwrapped.map((name) => wrapLibraryOf(proxy, name)),
+    ]);
 }
 
 /** Any account may call a script: one that may not write runs it in the read-only form. */

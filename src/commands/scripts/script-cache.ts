@@ -3,62 +3,18 @@ import { REPEATABLE } from "../../backend/call.ts";
 import { SCRIPTS_KEY } from "../../keyspace/reserved-keys.ts";
 import { RECORD_SLOT } from "../../keyspace/stored-names.ts";
 import type { Argument } from "../../resp/frame.ts";
-import type { Outbox } from "../../resp/outbox.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { Topic } from "../../threads/topic.ts";
-import { Access } from "../policy.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
-import type { Session } from "../session.ts";
-import { wrapperOf } from "./wrapper.ts";
+import { type Form, Script } from "./script.ts";
 
 const MAX_CACHED_BYTES = 64 * 1024 * 1024;
-const ENTRY_OVERHEAD = 512;
 const MAX_STORED_BYTES = 32 * 1024 * 1024;
 
 const scriptsWanted = new Topic<string[], string[]>("scripts.wanted");
 const scriptLoaded = new Topic<string, void>("scripts.loaded");
 const scriptsFlushed = new Topic<void, void>("scripts.flushed");
-
-function sha1(bytes: Buffer): string {
-  return Bun.SHA1.hash(bytes, "hex");
-}
-
-/** Whether the client's scripts run in their confined form. Then only those whose text the proxy knows can run. */
-export function isConfined({ proxy, access }: Session): boolean {
-  return proxy.mapping.transparent && access < Access.write;
-}
-
-export class Script {
-  readonly sha: string;
-  /** What a node gets: on a cluster, the wrapped text. */
-  readonly sent: Buffer;
-  readonly sentSha: string;
-  /** It has compiled, so that EVALSHA may find it. */
-  valid = false;
-  /** The connections on which it has run. A new one may lead to a node that has never seen it. */
-  loadedOn = new WeakSet<Outbox>();
-  /** Where it last found its keys, when it declares none. */
-  slotHint = -1;
-  /** Its form for read-only accounts on a transparent backend, once one has called it. */
-  confined: Script | null = null;
-
-  constructor(
-    proxy: ProxyContext,
-    readonly text: string,
-    /** The script whose confined form this is. */
-    readonly original: Script | null = null,
-  ) {
-    this.sha = sha1(Buffer.from(text, "latin1"));
-    const asItIs = proxy.mapping.transparent && original === null;
-    this.sent = Buffer.from(asItIs ? text : wrapperOf(proxy).script(text), "latin1");
-    this.sentSha = sha1(this.sent);
-  }
-
-  get size(): number {
-    return this.text.length + this.sent.length + ENTRY_OVERHEAD + (this.confined?.size ?? 0);
-  }
-}
 
 class ScriptCache {
   readonly #proxy: ProxyContext;
@@ -106,12 +62,12 @@ class ScriptCache {
   }
 
   /** `script` must be in the cache. */
-  confine(script: Script): Script {
-    if (script.confined === null) {
-      script.confined = new Script(this.#proxy, script.text, script);
-      this.#size += script.confined.size;
-    }
-    return script.confined;
+  inForm(script: Script, form: Form): Script {
+    return script.forms.getOrInsertComputed(form, () => {
+      const variant = new Script(this.#proxy, script.text, { of: script, form });
+      this.#size += variant.size;
+      return variant;
+    });
   }
 
   forget(script: Script): void {

@@ -9,8 +9,9 @@ import { Access } from "../policy.ts";
 import type { Session } from "../session.ts";
 import { busyWatchOf, type RunningScript } from "./busy.ts";
 import { librariesOf } from "./libraries.ts";
+import { UNROUTED } from "./script.ts";
 import { scriptsOf } from "./script-cache.ts";
-import { type ScriptRun, UNROUTED } from "./script-run.ts";
+import { callsBySha, type ScriptRun } from "./script-run.ts";
 
 /** The first EVALSHA on each connection goes as EVAL. That covers new nodes, restarts and failovers with no retry. */
 class ScriptCall extends Call implements RunningScript {
@@ -31,7 +32,7 @@ class ScriptCall extends Call implements RunningScript {
     // A replica that failed it may have lost the script.
     if (this.#outbox !== null && (this.flags & ANY_COPY) !== 0) script?.loadedOn.delete(this.#outbox);
     // EVAL has no error by which it could say that the script was flushed meanwhile.
-    const loaded = invocation.command.name.startsWith("evalsha") && script?.loadedOn.has(outbox) === true;
+    const loaded = callsBySha(invocation) && script?.loadedOn.has(outbox) === true;
     const bytes = encodeCommand(this.#run.arguments(loaded));
     this.#outbox = outbox;
     outbox.append(bytes, 0, bytes.length);

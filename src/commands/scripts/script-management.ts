@@ -6,7 +6,8 @@ import type { Invocation } from "../invocation.ts";
 import { Access, alone, type Plan, type Policies, refuse } from "../policy.ts";
 import { kill } from "./kill.ts";
 import { noScript } from "./running.ts";
-import { isConfined, scriptsOf } from "./script-cache.ts";
+import { isConfined } from "./script.ts";
+import { scriptsOf } from "./script-cache.ts";
 import { compileErrorOf, isCompileError } from "./script-run.ts";
 
 async function loadScript({ proxy, args }: Invocation): Promise<Reply> {

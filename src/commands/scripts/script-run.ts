@@ -10,11 +10,17 @@ import { refuseCrossSlot } from "../cross-slot-refusal.ts";
 import type { Invocation } from "../invocation.ts";
 import { Access } from "../policy.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import type { Script } from "./script-cache.ts";
+import { type Script, UNROUTED } from "./script.ts";
 
-/** For a run that is not meant for any slot yet. */
-export const UNROUTED = -1;
 export const SCRIPT_NEEDS = "a script must be atomic";
+
+export function callsFunction({ command }: Invocation): boolean {
+  return command.name.startsWith("fcall");
+}
+
+export function callsBySha({ command }: Invocation): boolean {
+  return command.name.startsWith("evalsha");
+}
 
 export function isCompileError(reply: Reply): boolean {
   return reply.isError && reply.text.startsWith("ERR Error compiling script");
@@ -37,7 +43,8 @@ export class ScriptRun {
   /** The node runs it as EVAL_RO or FCALL_RO. */
   readonly readOnly: boolean;
   readonly flags: number;
-  readonly #wrapped: boolean;
+  /** It carries the mapping. */
+  readonly #mapped: boolean;
 
   /** Without a `script` it is a function, or on a transparent backend a SHA1 that only the node knows. */
   constructor(
@@ -48,19 +55,19 @@ export class ScriptRun {
   ) {
     const { session, command, proxy } = invocation;
     this.readOnly = session.access < Access.write || command.name.endsWith("_ro");
-    this.#wrapped = !proxy.mapping.transparent;
+    this.#mapped = !proxy.mapping.transparent;
     this.flags = proxy.mapping.layout.cluster && slot !== UNROUTED ? SCRIPT | MULTI_KEY | GUARDED : SCRIPT;
   }
 
   get isFunction(): boolean {
-    return this.invocation.command.name.startsWith("fcall");
+    return callsFunction(this.invocation);
   }
 
   /** With `loaded`, the node is taken to have the script. */
   arguments(loaded: boolean): Argument[] {
     const { args, keys, names } = this.invocation;
     const head = this.#head(loaded);
-    if (!this.#wrapped) return head.concat(args.slice(2));
+    if (!this.#mapped) return head.concat(args.slice(2));
     // A node lets a call with one key into a migrating slot, so it takes two.
     const guards = (this.flags & GUARDED) === 0 ? [] : [guardKey(this.slot)];
     if (guards.length === 1 && keys.length === 0) guards.push(guardKey(this.slot, "2"));
@@ -88,8 +95,8 @@ export class ScriptRun {
 
   replyToClient(reply: Reply): Reply | Promise<Reply> {
     const { script, invocation } = this;
-    if (script !== undefined && this.ran(reply)) (script.original ?? script).valid = true;
-    if (!reply.isError || !(this.#wrapped || script?.original)) return reply;
+    if (script !== undefined && this.ran(reply)) (script.variant?.of ?? script).valid = true;
+    if (!reply.isError || !(this.#mapped || script?.wrapped)) return reply;
     const { proxy, database, args } = invocation;
     if (script !== undefined && isCompileError(reply)) return compileErrorOf(proxy, script, reply);
     if (reply.text.startsWith(OWN_ERROR)) return error(reply.text.slice(OWN_ERROR.length));
@@ -107,7 +114,7 @@ export class ScriptRun {
     const { script } = this;
     const { args } = this.invocation;
     const suffix = this.readOnly ? "_RO" : "";
-    if (this.isFunction) return [`FCALL${suffix}`, this.#wrapped ? FUNCTION_PREFIX + args[1] : args[1]];
+    if (this.isFunction) return [`FCALL${suffix}`, this.#mapped ? FUNCTION_PREFIX + args[1] : args[1]];
     if (script === undefined || loaded) return [`EVALSHA${suffix}`, script?.sentSha ?? args[1]];
     return [`EVAL${suffix}`, script.sent];
   }

@@ -1,6 +1,7 @@
 // Tells the script wrapper where each command's keys lie: the Lua twin of `key-positions.ts`.
 import { Handling } from "../../keyspace/script-signals.ts";
 import { ScriptWrapper } from "../../keyspace/script-wrapper.ts";
+import type { Catalog } from "../catalog.ts";
 import type { Command } from "../command.ts";
 import type { CommandSpec, KeySpec } from "../command-spec.ts";
 import { namesKeysInReply } from "../forward.ts";
@@ -60,20 +61,26 @@ function isForbiddenToReaders(command: Command): boolean {
   return privileged && !command.has("noscript") && PLAIN_NAME.test(command.name);
 }
 
-/** A transparent backend needs it only to confine read-only accounts. */
-export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
+function commandList(catalog: Catalog): string {
   const names = new Set(catalog.commands.map((command) => command.name.split("|")[0]));
   // A script searches the list from its start, and the commands in common use have short names.
-  const entries = [...names]
+  return [...names]
     .sort((a, b) => a.length - b.length || (a < b ? -1 : 1))
     .flatMap((name) => {
       const spec = catalog.get(name)?.spec;
       return spec === undefined ? [] : entriesOf(spec);
-    });
+    })
+    .join("");
+}
+
+export const wrapperOf = perWorker(({ catalog, mapping, facts }) => {
+  const { databases, cluster } = mapping.layout;
+  const known = mapping.transparent ? { forbidden: [] } : { commands: commandList(catalog), databases, cluster };
+  return new ScriptWrapper(known, facts.server === "valkey");
+});
+
+/** For read-only accounts on a transparent backend. */
+export const confiningWrapperOf = perWorker(({ catalog, facts }) => {
   const forbidden = catalog.commands.filter(isForbiddenToReaders).map(({ name }) => name);
-  return new ScriptWrapper(
-    { commands: entries.join(""), databases: mapping.layout.databases, forbidden: forbidden.sort() },
-    facts.server === "valkey",
-    mapping.transparent,
-  );
+  return new ScriptWrapper({ forbidden: forbidden.sort() }, facts.server === "valkey");
 });
