@@ -27,6 +27,8 @@ export class Node {
   unavailableSince = 0;
   /** Since when it has turned every call away for the time being (CLUSTERDOWN, LOADING), or 0. */
   refusingSince = 0;
+  /** Until when it is known to be busy with a large value of this proxy's. */
+  excusedUntil = 0;
   /** It has left the topology: its links finish what they owe, and are not made again. */
   retired = false;
   /** By lane. */
@@ -50,6 +52,12 @@ export class Node {
   /** Since when it has been known to be unreachable or given up, or 0. */
   get downSince(): number {
     return this.link(0).downSince || this.unavailableSince;
+  }
+
+  /** Its silence does not count towards `backend_timeout` now. */
+  get excused(): boolean {
+    const serving = this === this.shard.primary && !this.retired && this.unavailableSince === 0;
+    return serving && performance.now() < this.excusedUntil;
   }
 
   downError(lane = 0): Reply {

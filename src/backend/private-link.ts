@@ -100,7 +100,7 @@ export class PrivateLink {
   sweep(elapsedMs: number): void {
     const { node } = this;
     const timeout = node.context.settings.backend_timeout;
-    const stalledMs = this.#link.stalledFor(elapsedMs);
+    const stalledMs = this.#link.stalledFor(node.excused ? 0 : elapsedMs);
     const deposed = this.#wasPrimary && (node.shard.primary !== node || node.unavailableSince !== 0);
     this.#demotedMs = node.retired || deposed ? this.#demotedMs + elapsedMs : 0;
     if (this.#demotedMs >= DEMOTION_GRACE_MS) this.#link.close("it is no longer the shard's primary");

@@ -60,7 +60,7 @@ export class SharedLink implements LinkOwner {
     const timeout = Math.min(node.context.settings.backend_timeout, replaced ? DEMOTION_GRACE_MS : Infinity);
     if (this.#link.closed) {
       this.#reconnect();
-    } else if (this.#link.stalledFor(elapsedMs) >= timeout) {
+    } else if (this.#link.stalledFor(node.excused ? 0 : elapsedMs) >= timeout) {
       const frozen = this.#link.ready;
       // The other lanes would each take as long again to find out that the node has stopped.
       for (const link of frozen ? this.node.links : [this]) {

@@ -6,6 +6,7 @@ import { acrossSlots } from "../forward.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { Family, Policy } from "../policy.ts";
+import { serveLargeCalls } from "./large-calls.ts";
 import { combineSets } from "./sets.ts";
 import { sort } from "./sort.ts";
 import { staged } from "./staging.ts";
@@ -77,4 +78,5 @@ export const algebraCommands: Family = {
     sort,
     sort_ro: sort,
   },
+  start: serveLargeCalls,
 };

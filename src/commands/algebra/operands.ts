@@ -6,12 +6,18 @@ import { type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
+import { runSized } from "./large-calls.ts";
 
 export interface Dump {
   payload: Buffer;
   /** In milliseconds since 1970, or 0 for never: as RESTORE ABSTTL takes it. */
   expiresAt: number;
+  /** The larger of the payload's length and the value's measure. */
+  size: number;
 }
+
+/** By stored name: a string's length, or the server's estimate of any other value's memory. */
+export type Sizes = Map<string, number>;
 
 /** Lua functions. `size` takes constant time. `expiry` stops at 2^53, past which Lua's numbers are not exact. */
 export const SIZE_AND_EXPIRY = `local function size(key)
@@ -39,21 +45,30 @@ export function distinct(keys: Key[]): Key[] {
   return [...new Map(keys.map((key) => [key.stored, key])).values()];
 }
 
+export function sizeOf(keys: Key[], sizes: Sizes): number {
+  return keys.reduce((bytes, { stored }) => bytes + (sizes.get(stored) ?? 0), 0);
+}
+
 /** One call to the primary of each slot, so that a slot's keys are read at one instant. By stored name. */
-async function readEach(invocation: Invocation, script: OwnScript, keys: Key[]): Promise<Map<string, Reply>> {
+async function readEach(
+  invocation: Invocation,
+  script: OwnScript,
+  keys: Key[],
+  sizes: Sizes = new Map(),
+): Promise<Map<string, Reply>> {
+  const options = invocation.callOptions(REPEATABLE);
   const results = new Map<string, Reply>();
   await Promise.all(
     [...Map.groupBy(keys, (key) => key.slot)].map(async ([slot, group]) => {
       const names = group.map((key) => key.stored);
-      const reply = await script.run(invocation.proxy, slot, names, [], invocation.callOptions(REPEATABLE));
+      const reply = await runSized(invocation.proxy, sizeOf(group, sizes), script, slot, names, [], options);
       for (const [at, result] of orThrow(reply).elements().entries()) results.set(names[at], result);
     }),
   );
   return results;
 }
 
-/** A string's length, or the server's estimate of any other value's memory. By stored name. */
-export async function measure(invocation: Invocation, keys: Key[]): Promise<Map<string, number>> {
+export async function measure(invocation: Invocation, keys: Key[]): Promise<Sizes> {
   const sizes = await readEach(invocation, MEASURE, keys);
   return new Map([...sizes].map(([stored, size]) => [stored, size.integer]));
 }
@@ -73,15 +88,21 @@ export function checkSize(invocation: Invocation, bytes: number, keys: NamedKey[
   throw new ErrorReply(refuseCrossSlot(proxy, need, database, keys));
 }
 
-/** The keys that exist, by stored name. Measure them first. `named` is for `checkSize`. */
-export async function dump(invocation: Invocation, keys: Key[], named?: NamedKey[]): Promise<Map<string, Dump>> {
+/** The keys that exist, by stored name. Rejects with the refusal if they are too large; `named` is for that. */
+export async function dump(
+  invocation: Invocation,
+  keys: Key[],
+  sizes: Sizes,
+  named?: NamedKey[],
+): Promise<Map<string, Dump>> {
+  checkSize(invocation, sizeOf(keys, sizes), named);
   const dumps = new Map<string, Dump>();
   let bytes = 0;
-  for (const [stored, result] of await readEach(invocation, DUMP, keys)) {
+  for (const [stored, result] of await readEach(invocation, DUMP, keys, sizes)) {
     const [value, expiry] = result.elements();
     if (value.isNull) continue;
     const { payload } = value;
-    dumps.set(stored, { payload, expiresAt: expiry.integer });
+    dumps.set(stored, { payload, expiresAt: expiry.integer, size: Math.max(payload.length, sizes.get(stored) ?? 0) });
     bytes += payload.length;
   }
   // The measure was an estimate from a few elements, and the keys may have grown since.

@@ -5,7 +5,7 @@ import type { Reply } from "../../resp/reply.ts";
 import { perform } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
-import { copyLimit, distinct, measure } from "./operands.ts";
+import { copyLimit, distinct, measure, sizeOf } from "./operands.ts";
 import { staged } from "./staging.ts";
 
 /** Above this, staging is the cheaper: it leaves the largest set where it is, and does not hold up the worker. */
@@ -35,9 +35,9 @@ function plainPlan({ command, keys, protocol }: Invocation): Plan {
 }
 
 export async function combineSets(invocation: Invocation): Promise<Reply> {
-  const sizes = await measure(invocation, distinct(invocation.keys));
-  const bytes = sizes.values().reduce((total, size) => total + size, 0);
-  if (bytes <= Math.min(PLAIN_READ_BYTES, copyLimit(invocation.proxy))) {
+  const keys = distinct(invocation.keys);
+  const sizes = await measure(invocation, keys);
+  if (sizeOf(keys, sizes) <= Math.min(PLAIN_READ_BYTES, copyLimit(invocation.proxy))) {
     return perform(invocation, { class: "per slot", plan: plainPlan });
   }
   const reply = await staged(invocation, undefined, sizes);

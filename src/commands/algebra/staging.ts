@@ -7,7 +7,8 @@ import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { OwnScript } from "../own-script.ts";
-import { checkSize, type Dump, distinct, dump, measure } from "./operands.ts";
+import { runSized } from "./large-calls.ts";
+import { type Dump, distinct, dump, measure, type Sizes } from "./operands.ts";
 
 /** Lua passes at most 8,000 values to a function. */
 const MOST_SCRIPT_ARGUMENTS = 7900;
@@ -46,8 +47,9 @@ export async function runStaged(invocation: Invocation, stage: Stage, options: C
   const names = [...copies.keys()];
   const payloads = [...copies.values()].flatMap(({ payload, expiresAt }) => [payload, expiresAt]);
   const guarded = { ...options, flags: GUARDED | (command.writes ? 0 : REPEATABLE) };
+  const bytes = copies.values().reduce((total, { size }) => total + size, 0);
   const inScript = (words: string[]): Promise<Reply> =>
-    script.run(proxy, slot, names.concat(otherKeys), [copies.size, ...payloads, ...words], guarded);
+    runSized(proxy, bytes, script, slot, names.concat(otherKeys), [copies.size, ...payloads, ...words], guarded);
   proxy.counters.add(Count.staged_commands_total);
   if (args.length <= MOST_SCRIPT_ARGUMENTS) return inScript(args);
 
@@ -61,28 +63,20 @@ export async function runStaged(invocation: Invocation, stage: Stage, options: C
   return results.find((result) => result.isError) ?? results[restores.length];
 }
 
-function heaviestSlot(keys: Key[], sizes: Map<string, number>): number {
+function heaviestSlot(keys: Key[], sizes: Sizes): number {
   const weights = new Map<number, number>();
   for (const { slot, stored } of keys) weights.set(slot, (weights.get(slot) ?? 0) + (sizes.get(stored) ?? 0));
   return [...weights].reduce((heaviest, other) => (other[1] > heaviest[1] ? other : heaviest))[0];
 }
 
 /** Runs the command in the destination's slot or, without a destination, where the least must be copied. */
-export async function staged(
-  invocation: Invocation,
-  destination?: Key,
-  measured?: Map<string, number>,
-): Promise<Reply> {
+export async function staged(invocation: Invocation, destination?: Key, measured?: Sizes): Promise<Reply> {
   const keys = distinct(invocation.keys);
   const movable = keys.filter((key) => key.slot !== destination?.slot);
   const sizes = measured ?? (await measure(invocation, movable));
   const slot = destination?.slot ?? heaviestSlot(keys, sizes);
   const foreign = keys.filter((key) => key.slot !== slot);
-  checkSize(
-    invocation,
-    foreign.reduce((bytes, key) => bytes + (sizes.get(key.stored) ?? 0), 0),
-  );
-  const dumps = await dump(invocation, foreign);
+  const dumps = await dump(invocation, foreign, sizes);
 
   const renamed = new Map(foreign.map((key, index) => [key.stored, stagedKey(slot, index)]));
   const nameOf = (stored: string): string => renamed.get(stored) ?? stored;

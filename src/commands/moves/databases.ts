@@ -1,17 +1,21 @@
 // MOVE and COPY, whose destination may be in another database: under another prefix, and perhaps in another slot.
-import { MULTI_KEY } from "../../backend/call.ts";
+import { type CallOptions, MULTI_KEY } from "../../backend/call.ts";
+import { notRun } from "../../backend/failures.ts";
 import { stagedKey } from "../../keyspace/reserved-keys.ts";
+import { Count } from "../../metrics/counters.ts";
 import { ErrorReply, error, integer } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
-import { checkSize, dump, measure } from "../algebra/operands.ts";
+import { callLarge, isLarge } from "../algebra/large-calls.ts";
+import { type Dump, dump, measure } from "../algebra/operands.ts";
 import { runStaged } from "../algebra/staging.ts";
 import { parseDatabase } from "../connection.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
-import { SYNTAX_ERROR } from "../errors.ts";
+import { causeOf, SYNTAX_ERROR } from "../errors.ts";
 import { perform } from "../execute.ts";
 import type { Invocation } from "../invocation.ts";
 import { isWord } from "../key-positions.ts";
 import type { Plan, Policy } from "../policy.ts";
+import type { ProxyContext } from "../proxy-context.ts";
 import { conflictOver, recordUseOf } from "../record-checks.ts";
 import { moveThroughEscrow } from "./escrow.ts";
 import type { Place } from "./journal.ts";
@@ -71,6 +75,17 @@ const moving: Transfer = {
   },
 };
 
+/** Staged, a value is built twice: by RESTORE, and by the COPY that raises the right event. That is too dear for this one. */
+async function restoreLarge(proxy: ProxyContext, value: Dump, target: Target, options: CallOptions): Promise<Reply> {
+  const args = ["RESTORE", target.stored, value.expiresAt, value.payload, "ABSTTL", ...target.options];
+  proxy.counters.add(Count.staged_commands_total);
+  const reply = await callLarge(proxy, value.size, target.slot, args, options);
+  if (!reply.isError) return integer(1);
+  if (reply.text.startsWith("BUSYKEY")) return integer(0);
+  const unloadable = /^ERR (DUMP payload|Bad data)/.test(reply.text);
+  return unloadable ? notRun(`the shard cannot load a value from another (${causeOf(reply)})`) : reply;
+}
+
 const copying: Transfer = {
   target(invocation) {
     const { args, proxy } = invocation;
@@ -93,16 +108,16 @@ const copying: Transfer = {
 
   async run(invocation, target) {
     const [source] = invocation.keys;
-    const named = [source, target];
-    checkSize(invocation, (await measure(invocation, [source])).get(source.stored) ?? 0, named);
-    const value = (await dump(invocation, [source], named)).get(source.stored);
+    const sizes = await measure(invocation, [source]);
+    const value = (await dump(invocation, [source], sizes, [source, target])).get(source.stored);
     if (value === undefined) return integer(0);
-    const { slot, stored, options } = target;
+    const { proxy } = invocation;
+    const options = { ...invocation.callOptions(), database: proxy.mapping.names(target.database).backendDatabase };
+    if (isLarge(value.size)) return restoreLarge(proxy, value, target, options);
+    const { slot, stored } = target;
     const copy = stagedKey(slot, 0);
-    const args = ["COPY", copy, stored, ...options];
-    const { backendDatabase } = invocation.proxy.mapping.names(target.database);
-    const stage = { slot, copies: new Map([[copy, value]]), otherKeys: [stored], args };
-    return runStaged(invocation, stage, { ...invocation.callOptions(), database: backendDatabase });
+    const args = ["COPY", copy, stored, ...target.options];
+    return runStaged(invocation, { slot, copies: new Map([[copy, value]]), otherKeys: [stored], args }, options);
   },
 };
 

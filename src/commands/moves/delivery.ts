@@ -5,6 +5,7 @@ import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { log } from "../../metrics/log.ts";
 import type { Argument } from "../../resp/frame.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { runSized } from "../algebra/large-calls.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { DELIVER, GIVE_BACK } from "./escrow-scripts.ts";
 import { type Move, strikeOut } from "./journal.ts";
@@ -22,15 +23,22 @@ interface Permit {
   replacesUntil: number;
 }
 
-/** `contents` is what TAKE or READ_ESCROW gave. The reply is DELIVER's. */
-export function deliver(proxy: ProxyContext, move: Move, contents: Reply, permit: Permit): Promise<Reply> {
+/** `contents` is what TAKE or READ_ESCROW gave, and `size` its measure if it has one. The reply is DELIVER's. */
+export function deliver(
+  proxy: ProxyContext,
+  move: Move,
+  contents: Reply,
+  size: number,
+  permit: Permit,
+): Promise<Reply> {
   const { order, destination, receipt } = move;
   const [value, expiry] = contents.elements();
   const terms: Argument[] = order.kind === "key" ? [permit.replacesUntil, order.replaces ?? ""] : [order.to ?? ""];
   const keys = [destination.stored, receipt, stagedKey(destination.slot, 0)];
   const args = [permit.readAt + STEP_VALID_MS, order.kind, value.payload, expiry.text, ...terms];
   // Never repeated by the router: the first try might still arrive, after the second's receipt is gone.
-  return DELIVER.run(proxy, destination.slot, keys, args, { database: destination.backendDatabase });
+  const options = { database: destination.backendDatabase };
+  return runSized(proxy, Math.max(size, value.size), DELIVER, destination.slot, keys, args, options);
 }
 
 /** Drops the escrow of a delivered value, and gives any other back to its source. */

@@ -26,11 +26,12 @@ function step(flags: string, body: string): OwnScript {
   return new OwnScript(flags, `${FUNCTIONS}\n${body}`);
 }
 
-/** KEYS: source, escrow. ARGV: a member, for a set. Gives the time, the type, and whether there is anything to take. */
+/** KEYS: source, escrow. ARGV: kind, a set's member. Gives the time, the type, 0 if the member is missing, and a size. */
 export const INSPECT_SOURCE = step(
   "no-writes",
   `local found = typeOf(KEYS[1])
-return {now(), found, found == 'set' and ARGV[1] and redis.call('SISMEMBER', KEYS[1], ARGV[1]) or 1}`,
+local present = found == 'set' and ARGV[1] == 'set' and redis.call('SISMEMBER', KEYS[1], ARGV[2]) or 1
+return {now(), found, present, ARGV[1] == 'key' and size(KEYS[1]) or 0}`,
 );
 
 /**
@@ -62,6 +63,9 @@ return {redis.call('LMOVE', KEYS[1], KEYS[2], ARGV[3], 'LEFT'), 0}`,
 
 /** KEYS: escrow. ARGV: kind. Gives the contents, of which the first is nil when there is no escrow. */
 export const READ_ESCROW = step("no-writes", "return contents(ARGV[1], KEYS[1])");
+
+/** KEYS: escrow. */
+export const MEASURE_ESCROW = step("no-writes", "return size(KEYS[1])");
 
 /** KEYS: any key of the slot. */
 export const READ_CLOCK = step("no-writes", "return now()");

@@ -4,6 +4,7 @@ import { isOutcomeUnknown, notRun, outcomeUnknown } from "../../backend/failures
 import { Count } from "../../metrics/counters.ts";
 import { ErrorReply, orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
+import { allowanceMs, runSized } from "../algebra/large-calls.ts";
 import { checkSize, copyLimit } from "../algebra/operands.ts";
 import type { NamedKey } from "../cross-slot-refusal.ts";
 import { causeOf, WRONG_TYPE } from "../errors.ts";
@@ -29,6 +30,8 @@ interface Inspection {
   sourceTime: number;
   destinationTime: number;
   fingerprint: string;
+  /** Of a whole key; 0 for an element. */
+  size: number;
 }
 
 /** Makes Redis's checks in Redis's order, so that a move which cannot succeed touches nothing. */
@@ -44,20 +47,17 @@ async function inspect(
     [replace ? 1 : 0],
     { database: destination.backendDatabase, flags: REPEATABLE },
   );
-  const atSource = INSPECT_SOURCE.run(
-    proxy,
-    source.slot,
-    [source.stored, escrow],
-    member === undefined ? [] : [member],
-    { database: source.backendDatabase, flags: REPEATABLE },
-  );
-  const [sourceTime, sourceType, present] = orThrow(await atSource).value() as [number, string, number];
+  const atSource = INSPECT_SOURCE.run(proxy, source.slot, [source.stored, escrow], [kind, member ?? ""], {
+    database: source.backendDatabase,
+    flags: REPEATABLE,
+  });
+  const [sourceTime, sourceType, present, size] = orThrow(await atSource).value() as [number, string, number, number];
   if (sourceType === "none") return "missing";
   if (kind !== "key" && sourceType !== kind) throw new ErrorReply(WRONG_TYPE);
   const [destinationTime, type, fingerprint] = orThrow(await atDestination).value() as [number, string, string];
   if (type !== "none" && kind !== "key" && type !== kind) throw new ErrorReply(WRONG_TYPE);
   if (type !== "none" && kind === "key" && !replace) return "occupied";
-  return present === 0 ? "missing" : { sourceTime, destinationTime, fingerprint };
+  return present === 0 ? "missing" : { sourceTime, destinationTime, fingerprint, size };
 }
 
 /** Gives the escrow's contents. Unless the outcome is unknown, a move that takes nothing leaves nothing behind. */
@@ -65,12 +65,13 @@ async function take(
   invocation: Invocation,
   request: MoveRequest,
   move: Move,
-  sourceTime: number,
+  { sourceTime, size }: Inspection,
 ): Promise<Reply | "missing"> {
   const { proxy } = invocation;
   const { source, escrow } = move;
   const args = [sourceTime + STEP_VALID_MS, request.kind, request.member ?? request.from ?? "", copyLimit(proxy)];
-  const reply = await TAKE.run(proxy, source.slot, [source.stored, escrow], args, { database: source.backendDatabase });
+  const options = { database: source.backendDatabase };
+  const reply = await runSized(proxy, size, TAKE, source.slot, [source.stored, escrow], args, options);
   if (reply.isAggregate) return reply;
   if (!isOutcomeUnknown(reply)) await strikeOut(proxy, move);
   const word = orThrow(reply).text;
@@ -96,18 +97,19 @@ export async function moveThroughEscrow(invocation: Invocation, request: MoveReq
   const move = new Move(proxy, crypto.randomUUID(), order, journalSlot);
   const seen = await inspect(invocation, request, move);
   if (typeof seen === "string") return seen;
+  checkSize(invocation, seen.size, request.keys);
   if (replace) order.replaces = seen.fingerprint;
 
   // Two clocks, as one stops while the machine sleeps and the other can be set back.
   const [startedAt, startedOn] = [performance.now(), Date.now()];
   orThrow(await enter(proxy, move));
-  const contents = await take(invocation, request, move, seen.sourceTime);
+  const contents = await take(invocation, request, move, seen);
   if (contents === "missing") return contents;
   proxy.counters.add(Count.escrow_moves_total);
 
   const readAt = seen.destinationTime;
-  const replacesUntil = replace ? readAt + proxy.settings.backend_timeout : 0;
-  const receipt = await deliver(proxy, move, contents, { readAt, replacesUntil });
+  const replacesUntil = replace ? readAt + proxy.settings.backend_timeout + allowanceMs(seen.size) : 0;
+  const receipt = await deliver(proxy, move, contents, seen.size, { readAt, replacesUntil });
   if (receipt.isError || receipt.text === "expired") {
     const cause = receipt.isError ? causeOf(receipt) : "it took too long";
     throw new ErrorReply(outcomeUnknown(`the move was interrupted (${cause}) and will be finished from its escrow`));

@@ -4,14 +4,17 @@ import { JOURNAL_SLOTS } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { log, throttled } from "../../metrics/log.ts";
 import { orThrow } from "../../resp/replies.ts";
+import { allowanceMs, runSized } from "../algebra/large-calls.ts";
 import type { ProxyContext } from "../proxy-context.ts";
 import { closeEscrow, deliver, forget, STEP_VALID_MS } from "./delivery.ts";
-import { READ_CLOCK, READ_ESCROW } from "./escrow-scripts.ts";
+import { MEASURE_ESCROW, READ_CLOCK, READ_ESCROW } from "./escrow-scripts.ts";
 import { type Move, readJournal } from "./journal.ts";
 
 const SWEEP_MS = 2000;
 /** A move is its own proxy's alone for this long after it is first seen. Every proxy relies on the others keeping it. */
 export const LEFT_ALONE_MS = 2000;
+/** A large value is left for longer, as it is most likely still on its way, and a second copy would only hold it up. */
+const LARGE_LEFT_ALONE_MS = 8000;
 /** A take can arrive for one period after an escrow is found missing, and a delivery of what it took for another. */
 const FORGET_AFTER_MS = 2 * STEP_VALID_MS + 5000;
 
@@ -26,19 +29,21 @@ interface Sighting {
 /** Rejects when a shard cannot be reached, or takes no writes. */
 async function tend(proxy: ProxyContext, move: Move, sighting: Sighting): Promise<void> {
   const { order, source, destination, escrow, receipt } = move;
+  const atSource = { database: source.backendDatabase, flags: REPEATABLE };
+  const size = orThrow(await MEASURE_ESCROW.run(proxy, source.slot, [escrow], [], atSource)).integer;
+  if (performance.now() - sighting.firstAt < Math.min(allowanceMs(size), LARGE_LEFT_ALONE_MS)) return;
   // The clock is read before the escrow, so that no permit is younger than the escrow that it delivers.
   const atDestination = { database: destination.backendDatabase, flags: REPEATABLE };
   const readAt = orThrow(await READ_CLOCK.run(proxy, destination.slot, [receipt], [], atDestination)).integer;
-  const atSource = { database: source.backendDatabase, flags: REPEATABLE };
   const askedAt = performance.now();
-  const contents = orThrow(await READ_ESCROW.run(proxy, source.slot, [escrow], [order.kind], atSource));
+  const contents = orThrow(await runSized(proxy, size, READ_ESCROW, source.slot, [escrow], [order.kind], atSource));
   if (contents.elements()[0].isNull) {
     sighting.emptySince ??= performance.now();
     if (askedAt - sighting.emptySince >= FORGET_AFTER_MS) await forget(proxy, move);
     return;
   }
   sighting.emptySince = null;
-  const outcome = orThrow(await deliver(proxy, move, contents, { readAt, replacesUntil: 0 })).text;
+  const outcome = orThrow(await deliver(proxy, move, contents, size, { readAt, replacesUntil: 0 })).text;
   if (outcome === "expired") return;
   orThrow(await closeEscrow(proxy, move, outcome));
   proxy.counters.add(Count.recovered_moves_total);
