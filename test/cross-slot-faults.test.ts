@@ -157,6 +157,17 @@ describe("a move that is interrupted", () => {
     await until(async () => (await reservedKeys(cluster)).length === 0, { timeout: 70_000 });
   }, 100_000);
 
+  test.concurrent("is finished when its value is large", async () => {
+    await using cluster = await startCluster();
+    const [source, destination] = ["a", "b"].map((stored) => ({ database: 0, stored }));
+    const order = JSON.stringify({ kind: "key", source, destination });
+    await cluster.primaries[0].call("HSET", "__slotless:x{1bz}moves", "large", order);
+    await cluster.primaries[2].call("SETRANGE", "__slotless:x{a}escrow:large", 10_000_000, "end");
+    await using proxy = await startProxy(cluster);
+    await until(async () => (await escrows(cluster)).length === 0, IN_TIME);
+    expect(await proxy.call("GETRANGE", "b", 10_000_000, -1)).toBe("end");
+  });
+
   test.concurrent.each(["FLUSHALL", "FLUSHDB"])("does not land after a %s that it began before", async (flush) => {
     await using relayed = await startRelayed();
     const { relays, proxy } = relayed;

@@ -1,5 +1,4 @@
 // What a flush does about the moves in progress.
-import { REPEATABLE } from "../../backend/call.ts";
 import { orThrow } from "../../resp/replies.ts";
 import { OwnScript } from "../own-script.ts";
 import type { ProxyContext } from "../proxy-context.ts";
@@ -9,17 +8,15 @@ const CANCEL = new OwnScript("allow-oom", "return redis.call('SET', KEYS[1], 'de
 
 /** The receipt stops a delivery that is already on its way. */
 async function forestall(proxy: ProxyContext, { destination, receipt }: Move): Promise<void> {
-  const options = { database: destination.backendDatabase, flags: REPEATABLE };
-  orThrow(await CANCEL.run(proxy, destination.slot, [receipt], [], options));
+  orThrow(await CANCEL.run(proxy, destination.slot, [receipt], [], destination.repeatable));
 }
 
 /** Gives no move if its value is not in escrow: what that one takes may have been written after the flush. */
 async function cancel(proxy: ProxyContext, move: Move): Promise<Move[]> {
   const { source, escrow } = move;
-  const options = { database: source.backendDatabase, flags: REPEATABLE };
-  if (orThrow(await proxy.backend.call(source.slot, ["EXISTS", escrow], options)).integer === 0) return [];
+  if (orThrow(await proxy.backend.call(source.slot, ["EXISTS", escrow], source.repeatable)).integer === 0) return [];
   await forestall(proxy, move);
-  orThrow(await proxy.backend.call(source.slot, ["UNLINK", escrow], options));
+  orThrow(await proxy.backend.call(source.slot, ["UNLINK", escrow], source.repeatable));
   return [move];
 }
 

@@ -1,5 +1,4 @@
 // The second half of a move, which any proxy can do any number of times: the receipt decides once what happens.
-import { REPEATABLE } from "../../backend/call.ts";
 import { tagForSlot } from "../../backend/slot.ts";
 import { stagedKey } from "../../keyspace/reserved-keys.ts";
 import { log } from "../../metrics/log.ts";
@@ -37,20 +36,18 @@ export function deliver(
   const keys = [destination.stored, receipt, stagedKey(destination.slot, 0)];
   const args = [permit.readAt + STEP_VALID_MS, order.kind, value.payload, expiry.text, ...terms];
   // Never repeated by the router: the first try might still arrive, after the second's receipt is gone.
-  const options = { database: destination.backendDatabase };
-  return runSized(proxy, Math.max(size, value.size), DELIVER, destination.slot, keys, args, options);
+  return runSized(proxy, Math.max(size, value.size), DELIVER, destination.slot, keys, args, destination.once);
 }
 
 /** Drops the escrow of a delivered value, and gives any other back to its source. */
 export async function closeEscrow(proxy: ProxyContext, move: Move, outcome: string): Promise<Reply> {
   const { id, order, source, escrow } = move;
-  const options = { database: source.backendDatabase, flags: REPEATABLE };
-  if (outcome === "delivered") return proxy.backend.call(source.slot, ["UNLINK", escrow], options);
+  if (outcome === "delivered") return proxy.backend.call(source.slot, ["UNLINK", escrow], source.repeatable);
 
   const { database } = order.source;
   const name = `slotless-undelivered:{${tagForSlot(source.slot)}}:${id}`;
   const keys = [source.stored, escrow, proxy.mapping.names(database).stored(name)];
-  const reply = await GIVE_BACK.run(proxy, source.slot, keys, [order.kind, order.from ?? ""], options);
+  const reply = await GIVE_BACK.run(proxy, source.slot, keys, [order.kind, order.from ?? ""], source.repeatable);
   if (reply.integer === 1) {
     log.warn({ database, key: name }, "a moved value's source and destination were both taken: it has a new name");
   }
@@ -59,7 +56,7 @@ export async function closeEscrow(proxy: ProxyContext, move: Move, outcome: stri
 
 /** Only once no delivery can still arrive. The journal's entry goes last, as nothing else leads to the receipt. */
 export async function forget(proxy: ProxyContext, move: Move): Promise<void> {
-  const { slot, backendDatabase } = move.destination;
-  const reply = await proxy.backend.call(slot, ["DEL", move.receipt], { database: backendDatabase, flags: REPEATABLE });
+  const { slot, repeatable } = move.destination;
+  const reply = await proxy.backend.call(slot, ["DEL", move.receipt], repeatable);
   if (!reply.isError) await strikeOut(proxy, move);
 }

@@ -1,5 +1,4 @@
 // A move across slots: look at both ends, enter it in a journal, take the value into escrow, deliver it, clean up.
-import { REPEATABLE } from "../../backend/call.ts";
 import { isOutcomeUnknown, notRun, outcomeUnknown } from "../../backend/failures.ts";
 import { Count } from "../../metrics/counters.ts";
 import { ErrorReply, orThrow } from "../../resp/replies.ts";
@@ -45,12 +44,15 @@ async function inspect(
     destination.slot,
     [destination.stored, receipt],
     [replace ? 1 : 0],
-    { database: destination.backendDatabase, flags: REPEATABLE },
+    destination.repeatable,
   );
-  const atSource = INSPECT_SOURCE.run(proxy, source.slot, [source.stored, escrow], [kind, member ?? ""], {
-    database: source.backendDatabase,
-    flags: REPEATABLE,
-  });
+  const atSource = INSPECT_SOURCE.run(
+    proxy,
+    source.slot,
+    [source.stored, escrow],
+    [kind, member ?? ""],
+    source.repeatable,
+  );
   const [sourceTime, sourceType, present, size] = orThrow(await atSource).value() as [number, string, number, number];
   if (sourceType === "none") return "missing";
   if (kind !== "key" && sourceType !== kind) throw new ErrorReply(WRONG_TYPE);
@@ -70,8 +72,7 @@ async function take(
   const { proxy } = invocation;
   const { source, escrow } = move;
   const args = [sourceTime + STEP_VALID_MS, request.kind, request.member ?? request.from ?? "", copyLimit(proxy)];
-  const options = { database: source.backendDatabase };
-  const reply = await runSized(proxy, size, TAKE, source.slot, [source.stored, escrow], args, options);
+  const reply = await runSized(proxy, size, TAKE, source.slot, [source.stored, escrow], args, source.once);
   if (reply.isAggregate) return reply;
   if (!isOutcomeUnknown(reply)) await strikeOut(proxy, move);
   const word = orThrow(reply).text;

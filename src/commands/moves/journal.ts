@@ -1,5 +1,5 @@
 // The list of moves in progress. A move is entered before it has any other key, and struck out after the last is gone.
-import { REPEATABLE } from "../../backend/call.ts";
+import { type CallOptions, REPEATABLE } from "../../backend/call.ts";
 import { escrowKey, JOURNAL_SLOTS, journalKey, receiptKey } from "../../keyspace/reserved-keys.ts";
 import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
@@ -28,8 +28,10 @@ export interface Order {
 /** One side of a move, as the backend knows it. */
 interface End {
   slot: number;
-  backendDatabase: number;
   stored: string;
+  /** For a call there that must not be sent twice, and for one that may. */
+  once: CallOptions;
+  repeatable: CallOptions;
 }
 
 export class Move {
@@ -52,7 +54,8 @@ export class Move {
 }
 
 export function endOf({ mapping }: ProxyContext, { database, stored }: Place): End {
-  return { slot: mapping.slotOfStored(stored), backendDatabase: mapping.names(database).backendDatabase, stored };
+  const once = { database: mapping.names(database).backendDatabase };
+  return { slot: mapping.slotOfStored(stored), stored, once, repeatable: { ...once, flags: REPEATABLE } };
 }
 
 // A script, since a plain HSET is refused at maxmemory, where RENAME and SMOVE are not.
@@ -76,13 +79,11 @@ export function journalSlotFor({ backend }: ProxyContext, ends: End[]): number {
 }
 
 export function enter(proxy: ProxyContext, { id, order, journalSlot, source }: Move): Promise<Reply> {
-  const options = { database: source.backendDatabase, flags: REPEATABLE };
-  return ENTER.run(proxy, journalSlot, [journalKey(journalSlot)], [id, JSON.stringify(order)], options);
+  return ENTER.run(proxy, journalSlot, [journalKey(journalSlot)], [id, JSON.stringify(order)], source.repeatable);
 }
 
 export function strikeOut({ backend }: ProxyContext, { id, journalSlot, source }: Move): Promise<Reply> {
-  const options = { database: source.backendDatabase, flags: REPEATABLE };
-  return backend.call(journalSlot, ["HDEL", journalKey(journalSlot), id], options);
+  return backend.call(journalSlot, ["HDEL", journalKey(journalSlot), id], source.repeatable);
 }
 
 /** The moves in one journal, of every database. Rejects with an ErrorReply. */

@@ -1,5 +1,4 @@
 // Finishes the moves that any proxy left unfinished, and clears away what they no longer need.
-import { REPEATABLE } from "../../backend/call.ts";
 import { JOURNAL_SLOTS } from "../../keyspace/reserved-keys.ts";
 import { Count } from "../../metrics/counters.ts";
 import { log, throttled } from "../../metrics/log.ts";
@@ -29,14 +28,14 @@ interface Sighting {
 /** Rejects when a shard cannot be reached, or takes no writes. */
 async function tend(proxy: ProxyContext, move: Move, sighting: Sighting): Promise<void> {
   const { order, source, destination, escrow, receipt } = move;
-  const atSource = { database: source.backendDatabase, flags: REPEATABLE };
-  const size = orThrow(await MEASURE_ESCROW.run(proxy, source.slot, [escrow], [], atSource)).integer;
+  const size = orThrow(await MEASURE_ESCROW.run(proxy, source.slot, [escrow], [], source.repeatable)).integer;
   if (performance.now() - sighting.firstAt < Math.min(allowanceMs(size), LARGE_LEFT_ALONE_MS)) return;
   // The clock is read before the escrow, so that no permit is younger than the escrow that it delivers.
-  const atDestination = { database: destination.backendDatabase, flags: REPEATABLE };
-  const readAt = orThrow(await READ_CLOCK.run(proxy, destination.slot, [receipt], [], atDestination)).integer;
+  const readAt = orThrow(await READ_CLOCK.run(proxy, destination.slot, [receipt], [], destination.repeatable)).integer;
   const askedAt = performance.now();
-  const contents = orThrow(await runSized(proxy, size, READ_ESCROW, source.slot, [escrow], [order.kind], atSource));
+  const contents = orThrow(
+    await runSized(proxy, size, READ_ESCROW, source.slot, [escrow], [order.kind], source.repeatable),
+  );
   if (contents.elements()[0].isNull) {
     sighting.emptySince ??= performance.now();
     if (askedAt - sighting.emptySince >= FORGET_AFTER_MS) await forget(proxy, move);
