@@ -104,3 +104,11 @@ test("on a standalone with one database a script may use any keys of its own, an
   expect(await proxy.call("EVAL", RELAY, 0, "MGET", "a", "b")).toEqual([null, null]);
   await expect(client.call("EVAL", RELAY, 0, "FLUSHDB")).rejects.toThrow("where databases are prefixes");
 });
+
+test("on a standalone with one database a library that was already there can be called", async () => {
+  await using backend = await startStandalone({ args: ["--databases", 1] });
+  await backend.call("FUNCTION", "LOAD", library("return redis.call('INCR', KEYS[1])"));
+  await using proxy = await startProxy(backend);
+  using client = await proxy.connect({ db: 3 });
+  expect(await client.pipeline(["FCALL serve 1 a", "INCR a", "FCALL serve 1 a"])).toEqual([1, 2, 3]);
+});

@@ -65,6 +65,12 @@ function needsLibraryWrapped(invocation: Invocation): boolean {
   return callsFunction(invocation) && needsEscaping(invocation);
 }
 
+/** A call is sent again if its library has to be wrapped first. Only on a cluster do the client's later ones wait for that. */
+function couldBeOvertaken(invocation: Invocation): boolean {
+  const { transparent, layout } = invocation.proxy.mapping;
+  return callsFunction(invocation) && !transparent && !layout.cluster;
+}
+
 function plan(invocation: Invocation): Plan | null {
   const { session } = invocation;
   const malformed = malformedPlan(invocation);
@@ -72,7 +78,7 @@ function plan(invocation: Invocation): Plan | null {
   const script = scriptOf(invocation);
   const slot = slotOf(invocation);
   if (slot === UNROUTED || invocation.spansSlots || isUnknown(invocation, script)) return null;
-  if (needsLibraryWrapped(invocation)) return null;
+  if (needsLibraryWrapped(invocation) || couldBeOvertaken(invocation)) return null;
   const run = new ScriptRun(invocation, script, slot);
   const flight = flightOf(session);
   if (flight.recovering || !session.admits(slot, flagsOf(run))) return null;

@@ -114,7 +114,7 @@ class Flight {
     const { run, reply, settle } = answer;
     const { proxy } = run.invocation;
     const missing = run.isMissing(reply);
-    if (missing && proxy.mapping.layout.cluster) {
+    if (missing && (run.isFunction ? !proxy.mapping.transparent : proxy.mapping.layout.cluster)) {
       this.#misses.push(answer);
     } else {
       // A lone primary that had the script and has lost it was told to flush it.
