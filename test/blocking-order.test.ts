@@ -61,6 +61,20 @@ test.each([
   expect(await writer.pipeline(["RPUSH a x", `LRANGE ${end} 0 -1`, "KEYS *"])).toEqual([1, ["x"], [end]]);
 });
 
+test.each([
+  ["CLIENT REPLY SKIP\r\nPING\r\nLLEN a\r\nQUIT", ":0\r\n+OK\r\n"],
+  ["CLIENT REPLY OFF\r\nPING\r\nCLIENT REPLY ON\r\nQUIT", "+OK\r\n+OK\r\n"],
+  ["MULTI\r\nLLEN a\r\nEXEC\r\nQUIT", "+OK\r\n+QUEUED\r\n*1\r\n:0\r\n+OK\r\n"],
+  ["RESET\r\nQUIT", "+RESET\r\n+OK\r\n"],
+  ["QUIT\r\nPING", "+OK\r\n"],
+])("%j means the same when it has waited behind a push", async (commands, replies) => {
+  using waiter = await blockedIn(proxy, "BLPOP b a 0");
+  using writer = await proxy.connect();
+  writer.write(`RPUSH a x\r\n${commands}\r\n`);
+  expect(await writer.closed).toBe(`:1\r\n${replies}`);
+  expect(await waiter.read()).toEqual(["a", "x"]);
+});
+
 test("a waiter that is stuck on another shard does not keep the writer", async () => {
   using waiter = await blockedIn(proxy, "BRPOPLPUSH a b 0");
   using writer = await proxy.connect();

@@ -1,20 +1,20 @@
-// EXEC: whether the transaction may run, and whether it must wait behind the barrier.
+// EXEC: what must be ready before the transaction runs, and whether it must wait behind the barrier.
 import { GUARDED, MULTI_KEY } from "../../backend/call.ts";
-import { notRun } from "../../backend/failures.ts";
 import { error } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import { holdWaiters } from "../blocking/unfinished.ts";
-import { countSplitTransaction, type NamedKey, refuseCrossSlot } from "../cross-slot-refusal.ts";
+import { countSplitTransaction } from "../cross-slot-refusal.ts";
 import { replyFor } from "../execute.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { databaseWrittenBy } from "../moves/databases.ts";
 import { Access, type Plan, type Policy } from "../policy.ts";
-import { conflictOverKeys, recordUseOf } from "../record-checks.ts";
+import { recordUseOf } from "../record-checks.ts";
 import { busyWatchOf } from "../scripts/busy.ts";
 import { preparationFor, runsScript } from "../scripts/running.ts";
 import { flightOf } from "../scripts/script-call.ts";
 import { Execution } from "./execution.ts";
-import { endsWithItsBlock, type Step, slotsOf, stepsOf, withScriptsAt } from "./steps.ts";
+import { objectionTo, objectionToSplit } from "./objections.ts";
+import { databaseOf, endsWithItsBlock, type Step, slotsOf, stepsOf, withScriptsAt } from "./steps.ts";
 import { discardedBecauseOf, type Queued, Transaction } from "./transaction.ts";
 import { WATCH_NEEDS, Watch } from "./watch.ts";
 
@@ -47,53 +47,8 @@ function unnoted(queued: Queued[]): Set<number> {
   return databases;
 }
 
-/** What was allowed when it was queued may be so no longer. */
-function objectionTo(queued: Queued[]): Reply | null {
-  for (const { invocation } of queued) {
-    const { command, session } = invocation;
-    if (command.access > session.access) {
-      return discardedBecauseOf(error(`NOPERM the account may no longer run the '${command.name}' command`));
-    }
-    const conflict = conflictOverKeys(invocation);
-    if (conflict !== null) return conflict;
-  }
-  return null;
-}
-
-/** Why a transaction of several blocks or steps must not start, or null. */
-function objectionToSplit(exec: Invocation, steps: Step[], keys: NamedKey[], need: string | null): Reply | null {
-  const { proxy } = exec;
-  const alone = steps.filter((step) => step.kind === "alone");
-  for (const { invocation, policy } of alone) {
-    const { command, database } = invocation;
-    const wouldBlock = command.has("blocking") && policy.runInTransaction === undefined;
-    if (invocation.spansSlots && (policy.class === "refused" || wouldBlock)) {
-      return refuseCrossSlot(proxy, `${command.title} must be atomic`, database, invocation.keys);
-    }
-  }
-  if (need !== null) {
-    if (keys.some((key) => key.slot !== keys[0].slot))
-      return refuseCrossSlot(proxy, need, databaseOf(exec, steps), keys);
-    const title = alone[0]?.invocation.command.title ?? "a command";
-    return discardedBecauseOf(
-      error(`ERR ${title} takes several steps on this backend, and ${need}. Send it outside the transaction`),
-    );
-  }
-  const everyShard = alone.some((step) => step.invocation.command.spec.keys.length === 0);
-  const slots = new Set([...slotsOf(steps), ...keys.map((key) => key.slot)]);
-  for (const slot of slots) if (proxy.backend.ownerOf(slot) === null) return notRun(`no shard serves slot ${slot}`);
-  const nodes = everyShard
-    ? proxy.backend.shards.map((shard) => shard.primary)
-    : [...slots].map((slot) => proxy.backend.ownerOf(slot));
-  return nodes.find((node) => node?.downSince)?.downError() ?? null;
-}
-
 function keysOf(steps: Step[]): Key[] {
   return steps.flatMap((step) => step.invocation.keys);
-}
-
-function databaseOf(exec: Invocation, steps: Step[]): number {
-  return steps.find((step) => step.invocation.keys.length > 0)?.invocation.database ?? exec.database;
 }
 
 async function execute(exec: Invocation, queued: Queued[], watch: Watch | undefined): Promise<Reply> {

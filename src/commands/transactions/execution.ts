@@ -24,7 +24,7 @@ function partFailure(result: BlockResult): Reply {
   return isNotRun(failure) || isOutcomeUnknown(failure) ? failure : notRun(failure.text.replace(/\.$/, ""));
 }
 
-function withUserNames(reply: Reply): Reply {
+function withoutStoredNames(reply: Reply): Reply {
   return reply.isError && reply.text.includes(MARKER) ? error(withoutPrefixes(reply.text)) : reply;
 }
 
@@ -63,7 +63,7 @@ export class Execution {
     steps.forEach(({ kind, invocation, policy }, at) => {
       if (kind === "publish") this.#replies[at] = this.#broken ? SKIPPED : perform(invocation, policy);
     });
-    return array((await Promise.all(this.#replies)).map(withUserNames));
+    return array((await Promise.all(this.#replies)).map(withoutStoredNames));
   }
 
   #blocksOf(from: number, to: number): SlotBlock[] {

@@ -3,6 +3,7 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Command } from "../command.ts";
 import { replyFor } from "../execute.ts";
 import { asSent, oneSlotPlan } from "../forward.ts";
+import type { Invocation } from "../invocation.ts";
 import type { Plan } from "../policy.ts";
 import { planInBlock, runsScript } from "../scripts/running.ts";
 import type { Queued } from "./transaction.ts";
@@ -47,12 +48,8 @@ function stepOf(queued: Queued): Step {
   const { invocation, policy } = queued;
   const { command, proxy, args } = invocation;
   const step = (kind: Step["kind"], plan: Plan | null = null): Step => ({ invocation, policy, kind, plan });
-  if (ECHOES.has(command.name)) {
-    return step(
-      "planned",
-      settled(() => policy.answer?.(invocation) as Reply),
-    );
-  }
+  const answered = (reply: () => Reply): Step => step("planned", settled(reply));
+  if (ECHOES.has(command.name)) return answered(() => policy.answer?.(invocation) as Reply);
   const publishes = PUBLISHES.has(command.name);
   if (!publishes && !touchesData(command) && policy.planInTransaction === undefined) {
     if (proxy.mapping.transparent && /^(time|wait|waitaof)$/.test(command.name))
@@ -69,10 +66,7 @@ function stepOf(queued: Queued): Step {
     return plan === null ? step(touchesData(command) ? "alone" : "aside") : step("planned", plan);
   } catch (thrown) {
     const failure = replyFor(thrown);
-    return step(
-      "planned",
-      settled(() => failure),
-    );
+    return answered(() => failure);
   }
 }
 
@@ -88,6 +82,11 @@ export function slotsOf(steps: Step[]): Set<number> {
   for (const { kind, plan } of steps)
     if (kind === "planned") for (const part of plan?.parts ?? []) slots.add(part.slot);
   return slots;
+}
+
+/** The database of the first key, to which a refusal or a suggested pin refers. */
+export function databaseOf(exec: Invocation, steps: Step[]): number {
+  return steps.find((step) => step.invocation.keys.length > 0)?.invocation.database ?? exec.database;
 }
 
 export function stepsOf(queued: Queued[]): Step[] {

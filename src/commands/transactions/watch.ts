@@ -13,6 +13,11 @@ import type { Feature, Session } from "../session.ts";
 
 export const WATCH_NEEDS = "WATCH must be atomic with its transaction";
 
+/** The call has not run, because its slot or its shard is no longer where the watch is. */
+function isTurnedAway(reply: Reply, cluster: boolean): boolean {
+  return isNotRun(reply) || isPassingRefusal(reply, cluster) || (cluster && parseRedirect(reply) !== null);
+}
+
 /** A client's watched keys. The node keeps the watch, on a link leased until EXEC. */
 export class Watch implements Feature {
   /** By stored name. */
@@ -64,7 +69,7 @@ export class Watch implements Feature {
     const verdict = result.queueError ?? result.reply;
     const redirect = cluster ? parseRedirect(verdict) : null;
     if (redirect !== null) this.#session.proxy.backend.router.follow(redirect, link.node);
-    return redirect !== null || isNotRun(verdict) || isPassingRefusal(verdict, cluster) ? aborted : result;
+    return isTurnedAway(verdict, cluster) ? aborted : result;
   }
 
   describe(): { fields: Record<string, number> } {
@@ -98,8 +103,7 @@ export class Watch implements Feature {
     if (!reply.isError) return reply;
     // The earlier keys cannot follow to another node or link, so the transaction can only be aborted.
     this.#blind = true;
-    const { cluster } = proxy.mapping.layout;
-    return isNotRun(reply) || parseRedirect(reply) !== null || isPassingRefusal(reply, cluster) ? OK : reply;
+    return isTurnedAway(reply, proxy.facts.cluster) ? OK : reply;
   }
 
   async #begin(invocation: Invocation, node: Node, asking: boolean): Promise<Reply> {
