@@ -21,10 +21,12 @@ import type { LinkContext, Node } from "./node.ts";
 import { provesKey } from "./proves-key.ts";
 import { isPassingRefusal, parseRedirect, type Redirect } from "./redirect.ts";
 import type { CallHandler, SharedLink } from "./shared-link.ts";
+import { SLOT_COUNT } from "./slot.ts";
 import { SlotOwners } from "./slot-owners.ts";
 
 const ASKING = encodeCommand(["ASKING"]);
 const MINUS = 0x2d;
+const RESTLESS_MS = 1000;
 
 export interface Directory {
   /** The primary that a redirect names, if the cluster lists it. */
@@ -38,6 +40,8 @@ export interface Directory {
 export class Router implements CallHandler {
   readonly owners = new SlotOwners();
   readonly #fence: Fence;
+  /** By slot. */
+  readonly #restlessUntil = new Float64Array(SLOT_COUNT);
   #sequence = 0;
   readonly #context: LinkContext;
   readonly #directory: Directory;
@@ -91,8 +95,14 @@ export class Router implements CallHandler {
     link.send(call);
   }
 
+  /** It has just moved. If it goes on, a node may refuse the start of a pipeline and have it back for the end. */
+  isRestless(slot: number): boolean {
+    return performance.now() < this.#restlessUntil[slot];
+  }
+
   assign(slot: number, owner: Node | null): void {
     if (this.owners.get(slot) === owner) return;
+    if (this.owners.get(slot) !== null) this.#restlessUntil[slot] = performance.now() + RESTLESS_MS;
     this.owners.set(slot, owner);
     this.#fence.onOwnerChange(slot);
   }
@@ -212,7 +222,8 @@ export class Router implements CallHandler {
     detour.refusal = redirect === null ? verdict : null;
     detour.ask = redirect?.kind === "ASK" && target ? { target, owner: this.owners.get(call.slot) } : null;
     detour.retryAt = target !== undefined && ++detour.bounces <= 2 ? 0 : now + RETRY_MS;
-    if (detour.wrongNode || detour.refusal !== null) this.#fence.noteTurnedAway(call);
+    // After ASK a call for another key may rightly run first, but behind a guarded call there are only guarded ones.
+    if (detour.wrongNode || detour.refusal !== null || (call.flags & GUARDED) !== 0) this.#fence.noteTurnedAway(call);
     return true;
   }
 
@@ -240,8 +251,9 @@ export class Router implements CallHandler {
       if (link !== undefined && downSince === 0 && now >= detour.retryAt && !queued) {
         if (asked === null) atOwner.add(call.origin);
         else link.send(new CommandCall(NO_SLOT, ASKING, {}, () => {}));
-        // The target refuses it until the migration ends, which could be just in time for the call behind it.
-        if (asked !== null && (call.flags & GUARDED) !== 0) waiting.add(call.origin);
+        // A node refuses it until the slot has arrived, which could be just in time for the call behind it.
+        const bounced = detour.ask !== null || detour.wrongNode || detour.refusal !== null;
+        if (bounced && (call.flags & GUARDED) !== 0) waiting.add(call.origin);
         this.#fence.count(call, 1);
         link.send(call);
       } else if (downSince !== 0 && now >= givenUpAt) {

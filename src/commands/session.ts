@@ -179,7 +179,8 @@ export class Session {
   admits(slot: number, flags: number): boolean {
     if ((this.#slotsReadAside & slotBit(slot)) !== 0 && (flags & REPEATABLE) === 0) return false;
     // In a migrating slot the node turns a multi-key call away, and would run this one before it is sent again.
-    return this.#multiKeySlots === null || (flags & GUARDED) !== 0 || !this.#multiKeySlots.has(slot);
+    if (this.#multiKeySlots === null || !this.#multiKeySlots.has(slot)) return true;
+    return (flags & GUARDED) !== 0 && !this.proxy.backend.router.isRestless(slot);
   }
 
   onQueueEmpty(): void {
