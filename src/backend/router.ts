@@ -73,10 +73,9 @@ export class Router implements CallHandler {
     if (first) this.#release(slot);
   }
 
-  /** Where a batch for the slot may go now, or null when its reads must take the usual way. */
-  linkForBatch(slot: number, lane: number): SharedLink | null {
-    const node = this.owners.get(slot);
-    if (node === null || node.unavailableSince !== 0 || this.#fence.active) return null;
+  /** Where a batch for the node may go now, or null when its reads must take the usual way. */
+  linkForBatch(node: Node, lane: number): SharedLink | null {
+    if (node.unavailableSince !== 0 || this.#fence.active) return null;
     const link = node.link(lane);
     return link.downSince === 0 ? link : null;
   }

@@ -1,6 +1,6 @@
 import { NO_SLOT } from "../backend/call.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
-import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, ENDS_PIPELINE, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { type Connection, Session } from "../commands/session.ts";
 import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
@@ -159,6 +159,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   #pump(): void {
     const reader = this.#reader;
     const { session } = this;
+    if (this.#last !== null) this.#last.flags |= ENDS_PIPELINE;
     while (this.#stall === Stall.none) {
       if (this.#inFlight >= this.#window || this.#inFlightBytes > IN_FLIGHT_BYTES) this.#stall = Stall.window;
       else if (this.#outbox.size > OUTPUT_HIGH_WATER) this.#stall = Stall.output;
@@ -259,6 +260,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#first = request.nextOfClient;
     this.#inFlight--;
     this.#inFlightBytes -= request.end - request.start;
+    this.#outbox.expectMore(this.#first !== null && (request.flags & ENDS_PIPELINE) === 0);
     if ((request.flags & OWNS_REPLY) !== 0) this.#outbox.giveReply(reply);
     else if ((request.flags & SILENT) === 0) this.#outbox.appendReply(reply);
     if (request.tail !== null) request.tail.writeTo(this.#outbox);
@@ -295,6 +297,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
 
   push(message: Reply): void {
     if (this.session.closed || this.lingeringSince !== 0) return;
+    this.#outbox.expectMore(false);
     this.#outbox.appendReply(message);
     this.#checkOutput(this.session.proxy.settings.max_subscriber_output, "max_subscriber_output");
   }

@@ -15,11 +15,11 @@ import type { SharedLink } from "../backend/shared-link.ts";
 import { SLOT_COUNT } from "../backend/slot.ts";
 import { Count } from "../metrics/counters.ts";
 import type { Chunk } from "../resp/chunk.ts";
-import { encodeCommand, type Frame, NO_BYTES } from "../resp/frame.ts";
+import { encodeCommand, type Frame } from "../resp/frame.ts";
 import { BY_REFERENCE, type Outbox } from "../resp/outbox.ts";
 import { encoded, nil } from "../resp/replies.ts";
 import { Reply } from "../resp/reply.ts";
-import { appendPrefixed, headerOf, type Request } from "./request.ts";
+import { appendPrefixed, type Request } from "./request.ts";
 import type { Session } from "./session.ts";
 
 /** For a key that is alone in its slot. It costs the shard less than MGET does. */
@@ -29,9 +29,10 @@ const NONE = -1;
 
 /**
  * Each key has these cells in a gather's table. The keys of a slot are chained, and so are the slots of a node.
- * START and END tell where the key lies in the request, and once its value has come, where that lies.
+ * START and END tell where the key lies in the request, and FROM where its header starts. Once its value has come, they
+ * tell where that lies, and in which of the sources.
  */
-const [SLOT, NEXT_IN_SLOT, NEXT_SLOT, START, END, CELLS] = [0, 1, 2, 3, 4, 5];
+const [SLOT, NEXT_IN_SLOT, NEXT_SLOT, FROM, START, END, CELLS] = [0, 1, 2, 3, 4, 5, 6];
 
 /** Groups one frame's keys by open addressing: each cell is one more than the last key so far of a slot. */
 const lastOfSlot = new Int32Array(SLOT_COUNT);
@@ -81,8 +82,8 @@ class NodeBatch extends Call implements Batch {
 
 export class Gather {
   #table = new Int32Array(0);
-  /** By key: the bytes that hold its value. */
-  #sources: Buffer[] = [];
+  /** The bytes that hold the values. */
+  readonly #sources: Buffer[] = [];
   /** The reads that the values lie in. */
   readonly #held: Chunk[] = [];
   /** An error, or the node's own reply when one command asked for every key. */
@@ -90,6 +91,8 @@ export class Gather {
   /** By shard. */
   readonly #batches: (NodeBatch | undefined)[] = [];
   #keyCount = 0;
+  /** Some key's stored name differs from the client's. */
+  #prefixed = false;
   #slotCount = 0;
   #owed = 0;
   #size = 0;
@@ -105,23 +108,24 @@ export class Gather {
   #group({ names }: Pick<Session, "names">, frame: Frame): void {
     const { bytes, offsets } = frame;
     const keyCount = frame.count - 1;
-    if (keyCount > this.#sources.length) {
-      this.#table = new Int32Array(keyCount * CELLS);
-      this.#sources = new Array(keyCount).fill(NO_BYTES);
-    }
+    if (keyCount * CELLS > this.#table.length) this.#table = new Int32Array(keyCount * CELLS);
     const table = this.#table;
     // Only as much as the keys need is touched, so that it stays in the processor's cache.
     const mask = Math.min(SLOT_COUNT, 4 << (31 - Math.clz32(frame.count))) - 1;
     for (let cell = 0; cell <= mask; cell++) lastOfSlot[cell] = 0;
+    let prefixed = false;
     for (let key = 0; key < keyCount; key++) {
       const start = offsets[2 * key + 2];
       const end = offsets[2 * key + 3];
-      const slot = names.slotOfBytes(names.prefixOfBytes(bytes, start, end), bytes, start, end);
+      const prefix = names.prefixOfBytes(bytes, start, end);
+      const slot = names.slotOfBytes(prefix, bytes, start, end);
+      if (prefix !== null) prefixed = true;
       let cell = slot & mask;
       while (lastOfSlot[cell] !== 0 && table[(lastOfSlot[cell] - 1) * CELLS + SLOT] !== slot) cell = (cell + 1) & mask;
       const previous = lastOfSlot[cell] - 1;
       if (previous !== NONE) table[previous * CELLS + NEXT_IN_SLOT] = key;
       table[key * CELLS + SLOT] = slot;
+      table[key * CELLS + FROM] = offsets[2 * key + 1] + 2;
       table[key * CELLS + START] = start;
       table[key * CELLS + END] = end;
       table[key * CELLS + NEXT_IN_SLOT] = NONE;
@@ -130,6 +134,7 @@ export class Gather {
       lastOfSlot[cell] = key + 1;
     }
     this.#keyCount = keyCount;
+    this.#prefixed = prefixed;
   }
 
   /** Shares the slots out over the nodes. Returns false when one of them cannot be read by a batch now. */
@@ -140,14 +145,12 @@ export class Gather {
     for (let key = 0; key < this.#keyCount; key++) {
       if (table[key * CELLS + NEXT_SLOT] !== NONE) continue;
       const slot = table[key * CELLS + SLOT];
-      const link = router.linkForBatch(slot, session.lane);
-      if (link === null || !session.admits(slot, REPEATABLE)) {
-        this.#batches.length = 0;
-        return false;
-      }
-      const batch = this.#batches[link.node.shard.index] ?? this.#addBatch(link.node.shard.index);
+      const node = router.owners.get(slot);
+      if (node === null || !session.admits(slot, REPEATABLE)) return this.#unassign();
+      const batch = this.#batches[node.shard.index] ?? this.#addBatch(node.shard.index);
       if (batch.link === null) {
-        batch.link = link;
+        batch.link = router.linkForBatch(node, session.lane);
+        if (batch.link === null) return this.#unassign();
         batch.awaited = key;
       } else {
         table[batch.last * CELLS + NEXT_SLOT] = key;
@@ -156,6 +159,11 @@ export class Gather {
       this.#slotCount++;
     }
     return true;
+  }
+
+  #unassign(): false {
+    this.#batches.length = 0;
+    return false;
   }
 
   send(request: Request): void {
@@ -186,8 +194,8 @@ export class Gather {
       for (let key = first; key !== NONE; key = table[key * CELLS + NEXT_IN_SLOT]) {
         const start = table[key * CELLS + START];
         const end = table[key * CELLS + END];
-        const prefix = session.names.prefixOfBytes(bytes, start, end);
-        if (prefix === null) outbox.append(bytes, headerOf(bytes, start), end + 2);
+        const prefix = this.#prefixed ? session.names.prefixOfBytes(bytes, start, end) : null;
+        if (prefix === null) outbox.append(bytes, table[key * CELLS + FROM], end + 2);
         else appendPrefixed(outbox, prefix, bytes, start, end, end + 2);
       }
     }
@@ -258,7 +266,9 @@ export class Gather {
   }
 
   #keep(key: number, value: Reply): void {
-    this.#sources[key] = value.bytes;
+    const sources = this.#sources;
+    if (sources.length === 0 || sources[sources.length - 1] !== value.bytes) sources.push(value.bytes);
+    this.#table[key * CELLS + FROM] = sources.length - 1;
     this.#table[key * CELLS + START] = value.start;
     this.#table[key * CELLS + END] = value.end;
     this.#size += value.size;
@@ -280,24 +290,28 @@ export class Gather {
     const sources = this.#sources;
     let large = false;
     for (let key = 0; key < this.#keyCount; ) {
-      const source = sources[key];
+      const source = table[key * CELLS + FROM];
       const start = table[key * CELLS + START];
       let end = start;
       // Neighbours that came from one node lie side by side, and are copied together.
-      for (; key < this.#keyCount && sources[key] === source && table[key * CELLS + START] === end; key++) {
+      for (
+        ;
+        key < this.#keyCount && table[key * CELLS + FROM] === source && table[key * CELLS + START] === end;
+        key++
+      ) {
         end = table[key * CELLS + END];
-        sources[key] = NO_BYTES;
       }
-      outbox.append(source, start, end);
+      outbox.append(sources[source], start, end);
       if (end - start >= BY_REFERENCE) large = true;
     }
     // A large value is not copied, and still needs its read.
     for (let chunk = this.#held.pop(); chunk !== undefined; chunk = this.#held.pop()) if (!large) chunk.release();
+    while (sources.length > 0) sources.pop();
     this.recycle();
   }
 
   recycle(): void {
     this.#request = null;
-    if (this.#sources.length <= POOLED_KEYS && pool.length < POOL_SIZE) pool.push(this);
+    if (this.#table.length <= POOLED_KEYS * CELLS && pool.length < POOL_SIZE) pool.push(this);
   }
 }

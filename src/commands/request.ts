@@ -15,6 +15,8 @@ export const SILENT = 1 << 10;
 export const BARRIER = 1 << 11;
 /** Nobody else holds its reply: it was forwarded unread, or answered from the cache. */
 export const OWNS_REPLY = 1 << 12;
+/** The client's next request arrived after it, so its reply does not wait for that one's. */
+export const ENDS_PIPELINE = 1 << 13;
 
 const POOL_SIZE = 8192;
 const pool: Request[] = [];
@@ -139,7 +141,7 @@ export class Request implements Call {
 }
 
 /** Where the `$` of the argument at `start` is. */
-export function headerOf(bytes: Buffer, start: number): number {
+function headerOf(bytes: Buffer, start: number): number {
   let at = start - 4;
   while (bytes[at] !== 0x24) at--;
   return at;

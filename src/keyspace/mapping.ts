@@ -54,6 +54,8 @@ export class DatabaseNames {
   readonly escape: Prefix;
   readonly backendDatabase: number;
   readonly #cluster: boolean;
+  /** By byte: 1 where a pin or the marker starts with it. */
+  readonly #firstBytes = new Uint8Array(256);
 
   constructor(
     readonly database: number,
@@ -71,13 +73,17 @@ export class DatabaseNames {
       bytes: Buffer.from(pin, "latin1"),
       prefix: pinned(inName, tagOfPin(pin)),
     }));
+    for (const head of [MARKER_BYTES, ...this.pins.map(({ bytes }) => bytes)]) this.#firstBytes[head[0]] = 1;
   }
 
   prefixOfBytes(bytes: Uint8Array, start: number, end: number): Prefix | null {
+    return this.#firstBytes[bytes[start]] === 0 ? this.rest : this.#match(bytes, start, end);
+  }
+
+  #match(bytes: Uint8Array, start: number, end: number): Prefix | null {
     const pins = this.pins;
     for (let i = 0; i < pins.length; i++) if (startsWith(bytes, start, end, pins[i].bytes)) return pins[i].prefix;
-    if (this.rest !== null) return this.rest;
-    return bytes[start] === MARKER_BYTES[0] && startsWith(bytes, start, end, MARKER_BYTES) ? this.escape : null;
+    return this.rest ?? (startsWith(bytes, start, end, MARKER_BYTES) ? this.escape : null);
   }
 
   slotOfBytes(prefix: Prefix | null, bytes: Uint8Array, start: number, end: number): number {

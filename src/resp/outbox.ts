@@ -1,7 +1,8 @@
+import { copyBytes } from "./copies.ts";
 import { NO_BYTES } from "./frame.ts";
 import { Queue } from "./queue.ts";
 import { Reply } from "./reply.ts";
-import { flushThisTurn } from "./turn.ts";
+import { flushSoon, flushThisTurn } from "./turn.ts";
 
 const SMALL_BLOCK = 4 * 1024;
 const LARGE_BLOCK = 64 * 1024;
@@ -49,6 +50,9 @@ export class Outbox {
   #scheduled = false;
   /** The socket was full at the last flush. */
   #congested = false;
+  /** What it holds may wait for more. */
+  #patient = false;
+  #postponed = false;
 
   constructor(owner: OutboxOwner) {
     this.#owner = owner;
@@ -73,11 +77,20 @@ export class Outbox {
     if (size > this.#capacity - this.#length || size >= BY_REFERENCE) {
       if (this.#appendLarge(bytes, start, end)) return;
     }
-    const block = this.#block;
-    let at = this.#length;
-    this.#length = at + size;
-    if (size > 24) bytes.copy(block, at, start, end);
-    else for (let i = start; i < end; i++) block[at++] = bytes[i];
+    this.#length = copyBytes(bytes, start, end, this.#block, this.#length);
+  }
+
+  /**
+   * Says whether more will follow what is appended next. One write for a whole pipeline costs both sides less than one
+   * for each shard's part, so the first parts wait for the last, a few milliseconds at most.
+   */
+  expectMore(more: boolean): void {
+    if (more) {
+      if (this.size === 0) this.#patient = true;
+    } else if (this.#patient) {
+      this.#patient = false;
+      this.#schedule();
+    }
   }
 
   appendReply(reply: Reply): void {
@@ -105,6 +118,7 @@ export class Outbox {
   /** Returns true when it has dealt with the bytes, and false when it has only made room for them. */
   #appendLarge(bytes: Buffer, start: number, end: number): boolean {
     const size = end - start;
+    if (size >= BY_REFERENCE || this.#capacity === LARGE_BLOCK) this.#patient = false;
     this.#schedule();
     if (size >= BY_REFERENCE) {
       this.#seal();
@@ -127,9 +141,18 @@ export class Outbox {
   }
 
   #schedule(): void {
-    if (this.#scheduled) return;
-    this.#scheduled = true;
-    flushThisTurn(this);
+    if (this.#patient) {
+      if (!this.#postponed) flushSoon(this);
+      this.#postponed = true;
+    } else if (!this.#scheduled) {
+      this.#scheduled = true;
+      flushThisTurn(this);
+    }
+  }
+
+  onWaitOver(): void {
+    this.#postponed = false;
+    this.expectMore(false);
   }
 
   #enqueue(bytes: Buffer, start: number, end: number, pooled = false): void {
@@ -155,7 +178,7 @@ export class Outbox {
 
   /** Called at the end of the turn, and when the socket has room again. */
   flush(): void {
-    this.#scheduled = false;
+    this.#scheduled = this.#patient = false;
     const socket = this.#socket;
     if (socket === null) return;
     const before = this.size;

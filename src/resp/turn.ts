@@ -5,8 +5,15 @@ export interface Flushable {
   flush(): void;
 }
 
+export interface Patient {
+  onWaitOver(): void;
+}
+
+const PATIENCE_MS = 2;
+
 const dirty: (Flushable | null)[] = [];
 let dirtyCount = 0;
+const waiting: Patient[] = [];
 let open = false;
 let micros = 0;
 const clock = new Float64Array(1);
@@ -44,6 +51,15 @@ function finish(): void {
 export function flushThisTurn(item: Flushable): void {
   if (!open) begin();
   dirty[dirtyCount++] = item;
+}
+
+function endWaits(): void {
+  for (const item of waiting.splice(0)) item.onWaitOver();
+}
+
+/** All that wait share one timer. */
+export function flushSoon(item: Patient): void {
+  if (waiting.push(item) === 1) setTimeout(endWaits, PATIENCE_MS);
 }
 
 /** When this turn began, in microseconds that wrap at 32 bits. Reading the real clock costs as much as a parse. */
