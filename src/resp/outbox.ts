@@ -95,12 +95,14 @@ export class Outbox {
 
   appendReply(reply: Reply): void {
     this.append(reply.bytes, reply.start, reply.end);
-    const rest = reply.rest;
-    if (rest === null) return;
-    for (let i = 0; i < rest.length; i++) {
-      const piece = rest[i];
-      if (piece.rest === null) this.append(piece.bytes, piece.start, piece.end);
-      else this.appendReply(piece);
+    if (reply.rest !== null) this.#appendPieces(reply.rest);
+  }
+
+  #appendPieces(pieces: Reply[]): void {
+    const unwritten = pieces.toReversed();
+    for (let piece = unwritten.pop(); piece !== undefined; piece = unwritten.pop()) {
+      this.append(piece.bytes, piece.start, piece.end);
+      if (piece.rest !== null) for (const inner of piece.rest.toReversed()) unwritten.push(inner);
     }
   }
 

@@ -45,22 +45,33 @@ export class ReplyReader {
   feed(chunk: Chunk, from: number, end: number): boolean {
     const { bytes } = chunk;
     const sink = this.#sink;
-    for (let start = from, next = from; start < end; start = next) {
-      next = this.#pieces === null ? wholeScalarEnd(bytes, start, end) : INCOMPLETE;
-      if (next === INCOMPLETE) next = this.#scan(bytes, start, end);
-      if (next === MALFORMED) return false;
-      if (next !== INCOMPLETE && this.#pieces === null) {
-        const lent = bytes[start] !== MINUS && sink.borrowsNext();
-        sink.onReply(lent ? Reply.borrowed.cutFrom(chunk, start, next) : toKeep(chunk, start, next));
-      } else if (next !== INCOMPLETE) {
-        sink.onReply(this.#assemble(toKeep(chunk, start, next)));
+    for (let start = from; start < end; ) {
+      const next = this.#pieces === null ? wholeScalarEnd(bytes, start, end) : INCOMPLETE;
+      if (next !== INCOMPLETE && bytes[start] !== MINUS && sink.borrowsNext()) {
+        sink.onReply(Reply.borrowed.cutFrom(chunk, start, next));
+        start = next;
       } else {
-        next = end;
-        this.#pieces ??= [];
-        this.#pieces.push(toKeep(chunk, start, end));
+        start = this.#readAny(chunk, start, end);
+        if (start === MALFORMED) return false;
       }
     }
     return true;
+  }
+
+  /** Reads one reply, or as much of it as there is, and returns where that ends. */
+  #readAny(chunk: Chunk, start: number, end: number): number {
+    const sink = this.#sink;
+    const next = this.#scan(chunk.bytes, start, end);
+    if (next === MALFORMED) return next;
+    if (next === INCOMPLETE) {
+      this.#pieces ??= [];
+      this.#pieces.push(toKeep(chunk, start, end));
+      return end;
+    }
+    if (this.#pieces !== null) sink.onReply(this.#assemble(toKeep(chunk, start, next)));
+    else if (chunk.bytes[start] === MINUS || !sink.borrowsNext()) sink.onReply(toKeep(chunk, start, next));
+    else sink.onReply(Reply.borrowed.cutFrom(chunk, start, next));
+    return next;
   }
 
   #assemble(last: Reply): Reply {

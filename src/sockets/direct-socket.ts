@@ -1,6 +1,16 @@
 import { ptr } from "bun:ffi";
 import { descriptorOf, IS_LINUX, libc } from "./libc.ts";
-import { BROKEN, forget, type Polled, READABLE, setInterest, startPolling, WRITABLE, watch } from "./poller.ts";
+import {
+  BROKEN,
+  forget,
+  PEER_CLOSED,
+  type Polled,
+  READABLE,
+  setInterest,
+  startPolling,
+  WRITABLE,
+  watch,
+} from "./poller.ts";
 import { Slab } from "./slab.ts";
 import { leaveWithBun, type Socket, type SocketOwner } from "./socket.ts";
 
@@ -66,24 +76,30 @@ export class DirectSocket implements Socket, Polled {
         this.#want(this.interest & ~WRITABLE);
         this.owner.onDrain();
       }
-      if (events !== WRITABLE && this.descriptor !== CLOSED) this.#read((events & BROKEN) !== 0);
+      if (events !== WRITABLE && this.descriptor !== CLOSED) this.#read(events);
     } catch (thrown) {
       this.owner.onError(thrown);
     }
   }
 
-  /** A broken socket is read to its end even while paused, as it would be reported again and again. */
-  #read(broken: boolean): void {
+  /** A broken socket is read to its end even while paused: what a client sent before it left must still run. */
+  #read(events: number): void {
     const slab = this.bulky ? largeSlab : smallSlab;
     const start = slab.makeRoom();
-    const length = recv(this.descriptor, slab.addressOf(start), slab.size - start, 0);
-    if (length > 0) {
-      this.bulky = length >= BULKY;
-      this.owner.onData(slab.fill(length), start, start + length);
-    } else if (broken) {
+    const room = slab.size - start;
+    const length = recv(this.descriptor, slab.addressOf(start), room, 0);
+    if (length <= 0) return this.#onNoBytes(length === 0, events);
+    // More bytes, or the stream's end, may be behind these. One read a turn is fair to the other sockets.
+    if (length === room || (events & (PEER_CLOSED | BROKEN)) !== 0) setInterest(this.descriptor, this.interest);
+    this.bulky = length >= BULKY;
+    this.owner.onData(slab.fill(length), start, start + length);
+  }
+
+  #onNoBytes(atEnd: boolean, events: number): void {
+    if ((events & BROKEN) !== 0) {
       this.close();
-      this.owner.onSocketClosed(length === 0 ? undefined : "the connection broke");
-    } else if (length === 0) {
+      this.owner.onSocketClosed(atEnd ? undefined : "the connection broke");
+    } else if (atEnd) {
       this.ended = true;
       this.pause();
       this.owner.onPeerClosed();

@@ -1,18 +1,24 @@
 // A worker's own event loop, on Linux. Bun's costs a quarter of a GET: a new buffer, a call into the engine and a run of
 // microtasks for each read, and much upkeep for each turn. So the worker waits here, and Bun's loop is one more
-// descriptor in this one: it gets a turn as soon as it has an event, and every `TIMER_MS` for its timers.
+// descriptor in this one: it gets a turn as soon as it has an event, and a few milliseconds apart for its timers.
 import { drainMicrotasks } from "bun:jsc";
 import { readdirSync, readFileSync, readlinkSync } from "node:fs";
 import { beginTurn, finishTurn, turnMillis } from "../resp/turn.ts";
 import { libc } from "./libc.ts";
 
-export const READABLE = 0x1;
+const EPOLLIN = 0x1;
+/** Each change is reported once. Otherwise the kernel looks at every socket that was ready a second time. */
+const EPOLLET = 1 << 31;
+export const PEER_CLOSED = 0x2000;
+export const READABLE = EPOLLIN | PEER_CLOSED;
 export const WRITABLE = 0x4;
 /** EPOLLERR and EPOLLHUP, which are reported whatever is asked for. */
 export const BROKEN = 0x8 | 0x10;
 
 /** A wait shorter than the kernel's tick sets the timer hardware each time, which costs all that this loop saves. */
 const TIMER_MS = 5;
+/** Each wait in which nothing happens makes the next a millisecond longer, up to this. */
+const IDLE_TIMER_MS = 40;
 const MOST_EVENTS = 1024;
 const [ADD, MODIFY] = [1, 3];
 const CLOSE_ON_EXEC = 0x80000;
@@ -32,6 +38,7 @@ export interface Polled {
 const polled: (Polled | null)[] = [];
 let epoll = -1;
 let bunsEpoll = -1;
+let waitMs = TIMER_MS;
 
 /** The epoll descriptor that watches `descriptor`, or -1 where /proc does not tell. */
 function epollOf(descriptor: number): number {
@@ -58,7 +65,7 @@ function control(operation: number, descriptor: number, interest: number): boole
 export function startPolling(sample: number): boolean {
   bunsEpoll = epollOf(sample);
   epoll = bunsEpoll < 0 ? -1 : libc.epoll_create1(CLOSE_ON_EXEC);
-  if (epoll < 0 || !control(ADD, bunsEpoll, READABLE)) return false;
+  if (epoll < 0 || !control(ADD, bunsEpoll, EPOLLIN)) return false;
   // Descriptors belong to the process, and the clients of a worker that crashed would wait for ever.
   process.on("exit", () => {
     for (const item of polled) item?.close();
@@ -69,14 +76,15 @@ export function startPolling(sample: number): boolean {
 }
 
 export function watch(descriptor: number, item: Polled): boolean {
-  if (!control(ADD, descriptor, READABLE)) return false;
+  if (!control(ADD, descriptor, READABLE | EPOLLET)) return false;
   while (polled.length <= descriptor) polled.push(null);
   polled[descriptor] = item;
   return true;
 }
 
+/** Whatever of it is ready already is reported in the next turn. */
 export function setInterest(descriptor: number, interest: number): void {
-  control(MODIFY, descriptor, interest);
+  control(MODIFY, descriptor, interest | EPOLLET);
 }
 
 /** Closing the descriptor takes it out of the kernel's set. */
@@ -106,7 +114,8 @@ function run(): void {
   const until = turnMillis() + TIMER_MS;
   let outputLeft = settle();
   for (let bunsTurn = false; !bunsTurn; ) {
-    const count = epoll_wait(epoll, events, MOST_EVENTS, outputLeft ? 0 : TIMER_MS);
+    const count = epoll_wait(epoll, events, MOST_EVENTS, outputLeft ? 0 : waitMs);
+    waitMs = count === 0 ? Math.min(waitMs + 1, IDLE_TIMER_MS) : TIMER_MS;
     beginTurn();
     bunsTurn = serve(count) || turnMillis() >= until;
     outputLeft = settle();
