@@ -9,6 +9,7 @@ import { join } from "node:path";
 import tls from "node:tls";
 import { Worker } from "node:worker_threads";
 import { Sandbox } from "../src/cli/local/sandbox.ts";
+import { libc } from "../src/sockets/libc.ts";
 import { makeCertificates } from "./support/certificates.ts";
 import { tlsClient } from "./support/operator.ts";
 import { run } from "./support/proxy.ts";
@@ -120,11 +121,12 @@ describe("sockets", () => {
   });
 
   test("keepalive is off until setKeepAlive, which takes milliseconds; NODELAY is on", async () => {
-    const libc = dlopen("libc.so.6", { getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" } });
+    const calls = { getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" } };
+    const { getsockopt } = dlopen("libc.so.6", calls).symbols;
     using link = await pair();
     const option = (level, name) => {
       const value = new Int32Array([-1]);
-      libc.symbols.getsockopt(link.socket.fd, level, name, value, new Int32Array([4]));
+      getsockopt(link.socket.fd, level, name, value, new Int32Array([4]));
       return value[0];
     };
     const [SOL_SOCKET, SO_KEEPALIVE, IPPROTO_TCP, TCP_NODELAY, TCP_KEEPIDLE] = [1, 9, 6, 1, 4];
@@ -133,10 +135,18 @@ describe("sockets", () => {
     expect([option(SOL_SOCKET, SO_KEEPALIVE), option(IPPROTO_TCP, TCP_KEEPIDLE)]).toEqual([1, 300]);
   });
 
+  test("close() leaves the connection to a copy of its descriptor", async () => {
+    using link = await pair();
+    const copy = libc.dup(link.socket.fd);
+    link.socket.close();
+    libc.send(copy, Buffer.from("still open"), 10, 0);
+    libc.close(copy);
+    expect((await link.peer.toArray()).join("")).toBe("still open");
+  });
+
   test("a listener has a descriptor, on which libc's listen can set the backlog", () => {
     using listener = listen();
-    const libc = dlopen("libc.so.6", { listen: { args: ["i32", "i32"], returns: "i32" } });
-    expect(libc.symbols.listen(listener.fd, 4096)).toBe(0);
+    expect(libc.listen(listener.fd, 4096)).toBe(0);
   });
 
   test("reusePort shares a port in silence, and stop(false) keeps a listener's clients", async () => {
@@ -152,11 +162,10 @@ describe("sockets", () => {
   });
 
   test("a listener can take over a copy of another's descriptor, and outlives it", async () => {
-    const libc = dlopen("libc.so.6", { dup: { args: ["i32"], returns: "i32" } });
     const old = listen();
     const peer = net.connect(old.port, hostname);
     const socket = { data() {}, open: (accepted) => void accepted.write("new") };
-    using _heir = Bun.listen({ fd: libc.symbols.dup(old.fd), socket });
+    using _heir = Bun.listen({ fd: libc.dup(old.fd), socket });
     old.stop(false);
     expect(String(await once(peer, "data"))).toBe("new");
     peer.destroy();
@@ -181,6 +190,24 @@ describe("the process", () => {
     const heard = ["error", "exit"].map((name) => new Promise((resolve) => worker.once(name, resolve)));
     expect(await Promise.all(heard)).toMatchObject([{ message: "scripted" }, 1]);
     expect(shared[0]).toBe(7);
+  });
+
+  test.each([
+    ["a microtask that is drained by hand", 'queueMicrotask(fail); require("bun:jsc").drainMicrotasks();'],
+    [
+      "a socket's error handler",
+      `const { port } = Bun.listen({ hostname: "127.0.0.1", port: 0, socket: { data: fail, error: fail } });
+      Bun.connect({ hostname: "127.0.0.1", port, socket: { data() {}, open: (socket) => socket.write("x") } });`,
+    ],
+  ])("a throw in %s ends its worker, after the worker's exit handlers", async (_, cause) => {
+    const shared = new Int32Array(new SharedArrayBuffer(4));
+    const code = `process.on("exit", () => Atomics.add(require("node:worker_threads").workerData, 0, 1));
+      const fail = () => { throw new Error("scripted"); };
+      setInterval(() => {}, 1000); setImmediate(() => { ${cause} });`;
+    const worker = new Worker(code, { eval: true, workerData: shared });
+    const heard = ["error", "exit"].map((name) => new Promise((resolve) => worker.once(name, resolve)));
+    expect(await Promise.all(heard)).toMatchObject([{ message: "scripted" }, 1]);
+    expect(shared[0]).toBe(1);
   });
 
   test("it raises its own soft limit of open files", async () => {

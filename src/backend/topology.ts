@@ -48,10 +48,6 @@ export interface ReplicaView extends NodeView {
 
 export const FULL_WEIGHT = 100;
 
-export function countSlots(ranges: ShardView["slots"]): number {
-  return ranges.reduce((count, [first, last]) => count + last - first + 1, 0);
-}
-
 export function addressOf(node: { host: string; port: number }): string {
   if (node.port === 0) return node.host;
   return node.host.includes(":") ? `[${node.host}]:${node.port}` : `${node.host}:${node.port}`;

@@ -1,4 +1,4 @@
-import { ptr } from "bun:ffi";
+import { type Pointer, ptr } from "bun:ffi";
 import { descriptorOf, IS_LINUX, libc } from "./libc.ts";
 import {
   BROKEN,
@@ -27,6 +27,12 @@ const largeSlab = new Slab(512 * 1024, 128 * 1024);
 
 const { recv, send } = libc;
 let polling: boolean | undefined;
+
+/** The kernel knows nothing of a buffer's end, or that it has been freed. */
+function addressIn(bytes: Buffer, offset: number, length: number): Buffer | Pointer {
+  if (offset + length > bytes.length) throw new RangeError("a system call would reach beyond its buffer");
+  return offset === 0 ? bytes : ptr(bytes, offset);
+}
 
 /** An open, plain socket that Bun has handed over to the worker's own loop. */
 export class DirectSocket implements Socket, Polled {
@@ -62,9 +68,7 @@ export class DirectSocket implements Socket, Polled {
   }
 
   write(bytes: Buffer, offset: number, length: number): number {
-    // The kernel would send whatever lies there.
-    if (offset + length > bytes.length) throw new RangeError("a write reaches beyond its buffer");
-    const written = send(this.descriptor, offset === 0 ? bytes : ptr(bytes, offset), length, MSG_NOSIGNAL);
+    const written = send(this.descriptor, addressIn(bytes, offset, length), length, MSG_NOSIGNAL);
     // A failure other than a full buffer shows as BROKEN in the next turn.
     if (written < length) this.#want(this.interest | WRITABLE);
     return written;
@@ -85,14 +89,15 @@ export class DirectSocket implements Socket, Polled {
   /** A broken socket is read to its end even while paused: what a client sent before it left must still run. */
   #read(events: number): void {
     const slab = this.bulky ? largeSlab : smallSlab;
-    const start = slab.makeRoom();
-    const room = slab.size - start;
-    const length = recv(this.descriptor, slab.addressOf(start), room, 0);
+    const room = slab.makeRoom();
+    const { chunk, filled: start } = slab;
+    const length = recv(this.descriptor, addressIn(chunk.bytes, start, room), room, 0);
     if (length <= 0) return this.#onNoBytes(length === 0, events);
     // More bytes, or the stream's end, may be behind these. One read a turn is fair to the other sockets.
     if (length === room || (events & (PEER_CLOSED | BROKEN)) !== 0) setInterest(this.descriptor, this.interest);
     this.bulky = length >= BULKY;
-    this.owner.onData(slab.fill(length), start, start + length);
+    slab.filled += length;
+    this.owner.onData(chunk, start, start + length);
   }
 
   #onNoBytes(atEnd: boolean, events: number): void {

@@ -1,44 +1,28 @@
-import { type Pointer, ptr } from "bun:ffi";
 import { Chunk } from "../resp/chunk.ts";
 
 /** Memory that many reads share, one behind the other. Only while nobody holds any of them is it written again. */
 export class Slab {
-  declare readonly size: number;
-  declare readonly leastRoom: number;
-  declare chunk: Chunk;
-  declare address: number;
-  declare filled: number;
+  chunk: Chunk;
+  /** Where the next read goes. */
+  filled = 0;
+  readonly #size: number;
+  readonly #leastRoom: number;
 
   constructor(size: number, leastRoom: number) {
-    this.size = size;
-    this.leastRoom = leastRoom;
-    this.#renew();
+    this.#size = size;
+    this.#leastRoom = leastRoom;
+    this.chunk = new Chunk(Buffer.allocUnsafeSlow(size));
   }
 
-  /** Returns where the next read goes. */
+  /** Returns how many bytes the next read may have. */
   makeRoom(): number {
     if (this.chunk.holders === 1) {
       this.filled = 0;
-    } else if (this.size - this.filled < this.leastRoom) {
+    } else if (this.#size - this.filled < this.#leastRoom) {
       this.chunk.release();
-      this.#renew();
+      this.chunk = new Chunk(Buffer.allocUnsafeSlow(this.#size));
+      this.filled = 0;
     }
-    return this.filled;
-  }
-
-  addressOf(offset: number): Pointer {
-    return (this.address + offset) as Pointer;
-  }
-
-  /** Notes a read of `length` bytes, and returns the chunk that has them. */
-  fill(length: number): Chunk {
-    this.filled += length;
-    return this.chunk;
-  }
-
-  #renew(): void {
-    this.chunk = new Chunk(Buffer.allocUnsafeSlow(this.size));
-    this.address = ptr(this.chunk.bytes);
-    this.filled = 0;
+    return this.#size - this.filled;
   }
 }
