@@ -40,7 +40,9 @@ export function serveLargeCalls(proxy: ProxyContext): void {
   });
 }
 
-async function excusing(node: Node, bytes: number, call: () => Promise<Reply>): Promise<Reply> {
+/** Tells every worker that the node may fall silent while it serves the call. */
+export async function excusing<Result>(node: Node | null, bytes: number, call: () => Promise<Result>): Promise<Result> {
+  if (node === null || !isLarge(bytes)) return call();
   const ids = { callId: crypto.randomUUID(), nodeId: node.view.id };
   await excused.askWorkers({ ...ids, ms: allowanceMs(bytes) });
   return call().finally(() => excused.askWorkers({ ...ids, ms: 0 }));

@@ -7,7 +7,7 @@ import { orThrow } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Invocation, Key } from "../invocation.ts";
 import { OwnScript } from "../own-script.ts";
-import { runSized } from "./large-calls.ts";
+import { excusing, runSized } from "./large-calls.ts";
 import { type Dump, distinct, dump, measure, type Sizes } from "./operands.ts";
 
 /** Lua passes at most 8,000 values to a function. */
@@ -57,7 +57,9 @@ export async function runStaged(invocation: Invocation, stage: Stage, options: C
   orThrow(await inScript(["PING"]));
   const restores = [...copies].map(([name, { payload }]): Argument[] => ["RESTORE", name, 0, payload, "REPLACE"]);
   const cleanUp = ["UNLINK", stagedKey(slot, 0), ...names];
-  const { reply, queueError } = await proxy.backend.transact(slot, [...restores, args, cleanUp], guarded);
+  const { reply, queueError } = await excusing(proxy.backend.ownerOf(slot), bytes, () =>
+    proxy.backend.transact(slot, [...restores, args, cleanUp], guarded),
+  );
   if (reply.isError) return queueError ?? reply;
   const results = reply.elements();
   return results.find((result) => result.isError) ?? results[restores.length];
