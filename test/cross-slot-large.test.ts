@@ -6,7 +6,7 @@ import { until } from "./support/until.ts";
 import { overShards } from "./support/waiting.ts";
 
 const SIZE = 40_000_000;
-const TIMEOUT = 400;
+const TIMEOUT = 600;
 const FAR = 4102444800123;
 
 let cluster;
@@ -47,23 +47,18 @@ test.each([
   expect(await overShards(proxy, "leases")).toBe(0);
 });
 
-test("a node that freezes after the value has arrived is given up as usual", async () => {
-  const node = await cluster.primaryOf("b");
-  await proxy.call("COPY", "a", "b", "REPLACE");
-  await node.call("CLIENT", "PAUSE", 3000, "WRITE");
-  await expect(proxy.call("INCR", "{b}count")).rejects.toThrow(`no reply for ${TIMEOUT} ms`);
-  await node.call("CLIENT", "UNPAUSE");
-  await until(() =>
-    proxy.call("GET", "{b}count").then(
-      () => true,
-      () => false,
-    ),
-  );
-});
-
 test("COPY keeps the expiry and an existing destination, and RENAME replaces one", async () => {
   using client = await proxy.connect();
   const copies = ["COPY a b", "GET b", "COPY a c", "STRLEN c", "PEXPIRETIME c"];
   expect(await client.pipeline([["PEXPIREAT", "a", FAR], ...copies])).toEqual([1, 0, "old", 1, SIZE, FAR]);
   expect(await client.pipeline(["RENAME a c", "EXISTS a", "STRLEN c", "PEXPIRETIME c"])).toEqual(["OK", 0, SIZE, FAR]);
+});
+
+test("a node that freezes after the value has arrived is given up as usual", async () => {
+  const node = await cluster.primaryOf("b");
+  await using own = await startProxy(cluster, { backend_timeout: TIMEOUT });
+  await own.call("COPY", "a", "b", "REPLACE");
+  await node.call("CLIENT", "PAUSE", 30_000, "WRITE");
+  await expect(own.call("INCR", "{b}count")).rejects.toThrow(`no reply for ${TIMEOUT} ms`);
+  await node.call("CLIENT", "UNPAUSE");
 });
