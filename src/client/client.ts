@@ -1,6 +1,6 @@
 import { NO_SLOT } from "../backend/call.ts";
 import type { ProxyContext } from "../commands/proxy-context.ts";
-import { BARRIER, ENDS_PIPELINE, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, Request, WRITES } from "../commands/request.ts";
 import { type Connection, Session } from "../commands/session.ts";
 import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
@@ -15,6 +15,7 @@ import { turnMicros } from "../resp/turn.ts";
 import type { Socket, SocketOwner } from "../sockets/socket.ts";
 import { noteForwardedWrite } from "./cached-read.ts";
 import { dispatch } from "./dispatch.ts";
+import { InFlight } from "./in-flight.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
 const MINUS = 0x2d;
@@ -23,11 +24,8 @@ const MB = 1024 * 1024;
 const OUTPUT_HIGH_WATER = MB;
 /** With more than this unread while the backend is behind, the socket is paused. */
 const INPUT_HIGH_WATER = MB;
-/** What the requests in flight may weigh, and what their replies should. */
-const IN_FLIGHT_BYTES = 16 * MB;
 /** No output limit can be set lower. */
 const SMALLEST_LIMIT = 1024;
-const FIRST_WINDOW = 64;
 /** A request that is not a command: a push in the queue, or a protocol error. */
 const NOT_A_COMMAND = -1;
 
@@ -47,7 +45,7 @@ export interface Arrival {
 /** Dispatch never nests, so all clients of a worker share one frame. */
 const frame = new Frame();
 
-/** One connection's order, barrier and backpressure. Replies leave in the order in which their commands came. */
+/** One connection: when its next command may start, and when it ends. */
 export class Client implements Connection, RequestQueue, SocketOwner {
   readonly session: Session;
   readonly address: string;
@@ -61,15 +59,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   readonly #counters: Counters;
   readonly #reader = new RequestReader();
   readonly #outbox = new Outbox(this);
-  #first: Request | null = null;
-  #last: Request | null = null;
-  #inFlight = 0;
-  #inFlightBytes = 0;
-  /** Of replies that wait for an earlier one. */
-  #parkedBytes = 0;
-  /** Requests allowed in flight. It follows the size of replies, which cannot be held back once asked for. */
-  #window: number;
-  #largestReply = 0;
+  readonly #inFlight: InFlight;
   #stall: Stall = Stall.none;
   #paused = false;
   /** No more input will be taken: the peer sent FIN, or the proxy is closing the connection. */
@@ -81,22 +71,22 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.localAddress = localAddress;
     this.#socket = bind(this);
     this.#limits = limits;
-    this.#window = Math.min(FIRST_WINDOW, proxy.settings.max_client_requests);
+    this.#inFlight = new InFlight(this.#outbox, proxy.settings.max_client_requests);
     this.#counters = proxy.counters;
     this.session = new Session(proxy, id, this);
     this.#outbox.attach(this.#socket);
   }
 
   get idle(): boolean {
-    return this.#first === null;
+    return this.#inFlight.first === null;
   }
 
   get inputSize(): number {
-    return this.#reader.size + this.#inFlightBytes;
+    return this.#reader.size + this.#inFlight.requestBytes;
   }
 
   get outputSize(): number {
-    return this.#outbox.size + this.#parkedBytes;
+    return this.#outbox.size + this.#inFlight.parkedBytes;
   }
 
   onData({ bytes }: Chunk, start: number, end: number): void {
@@ -141,16 +131,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   }
 
   onBlocked(): void {
-    // Behind a blocked command there are only pushes, which must not wait as long as it does.
-    const blocked = this.#first;
-    for (let next = blocked?.nextOfClient; blocked && next?.parked; next = blocked.nextOfClient) {
-      blocked.nextOfClient = next.nextOfClient;
-      if (next === this.#last) this.#last = blocked;
-      this.#inFlight--;
-      const message = next.unpark();
-      this.#parkedBytes -= message.size;
-      this.#outbox.appendReply(message);
-    }
+    this.#inFlight.passPushes();
     if (this.#peerClosed) this.close();
     else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
     else this.#regulate();
@@ -159,9 +140,9 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   #pump(): void {
     const reader = this.#reader;
     const { session } = this;
-    if (this.#last !== null) this.#last.flags |= ENDS_PIPELINE;
+    this.#inFlight.endPipeline();
     while (this.#stall === Stall.none) {
-      if (this.#inFlight >= this.#window || this.#inFlightBytes > IN_FLIGHT_BYTES) this.#stall = Stall.window;
+      if (this.#inFlight.full) this.#stall = Stall.window;
       else if (this.#outbox.size > OUTPUT_HIGH_WATER) this.#stall = Stall.output;
       else if (!this.#peek(session.login === null ? ANONYMOUS_LIMITS : this.#limits)) break;
       else if (dispatch(this, frame)) reader.consume();
@@ -212,11 +193,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   }
 
   enqueue(request: Request): void {
-    if (this.#last === null) this.#first = request;
-    else this.#last.nextOfClient = request;
-    this.#last = request;
-    this.#inFlight++;
-    this.#inFlightBytes += request.end - request.start;
+    this.#inFlight.add(request);
     request.startedAt = turnMicros();
     if (request.commandId !== NOT_A_COMMAND) this.session.lastCommandId = request.commandId;
     if ((request.flags & WRITES) !== 0) this.session.onWriteStarted(request.slot);
@@ -233,19 +210,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
       this.#counters.countAnswer(request.commandId, (turnMicros() - request.startedAt) >>> 0);
     }
     if (this.session.closed) return;
-    if (reply.size > this.#largestReply) this.#largestReply = reply.size;
-    if (request !== this.#first) {
-      request.park(reply);
-      this.#parkedBytes += reply.size;
-    } else {
-      this.#deliver(request, reply);
-      for (let next = this.#first; next !== null && next.parked !== null; next = this.#first) {
-        const parked = next.unpark();
-        this.#parkedBytes -= parked.size;
-        this.#deliver(next, parked);
-      }
-      this.#afterDelivery();
-    }
+    if (this.#inFlight.answer(request, reply)) this.#afterDelivery();
     if (this.outputSize > SMALLEST_LIMIT)
       this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
   }
@@ -256,30 +221,14 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#outbox.append(reply, 0, reply.length);
   }
 
-  #deliver(request: Request, reply: Reply): void {
-    this.#first = request.nextOfClient;
-    this.#inFlight--;
-    this.#inFlightBytes -= request.end - request.start;
-    this.#outbox.expectMore(this.#first !== null && (request.flags & ENDS_PIPELINE) === 0);
-    if ((request.flags & OWNS_REPLY) !== 0) this.#outbox.giveReply(reply);
-    else if ((request.flags & SILENT) === 0) this.#outbox.appendReply(reply);
-    if (request.tail !== null) request.tail.writeTo(this.#outbox);
-    request.recycle();
-  }
-
   #afterDelivery(): void {
-    if (this.#first === null) {
-      this.#last = null;
+    if (this.idle) {
       this.session.onQueueEmpty();
       if (this.#stall === Stall.untilEmpty) this.#resume();
       else if (this.#inputClosed) this.#closeIfDone();
     }
-    if (this.#stall === Stall.window && this.#inFlight * 2 <= this.#window && this.#inFlightBytes <= IN_FLIGHT_BYTES) {
-      const fitting = Math.max(2, Math.floor(IN_FLIGHT_BYTES / Math.max(1, this.#largestReply)));
-      this.#window = Math.min(this.#window * 2, fitting, this.session.proxy.settings.max_client_requests);
-      this.#largestReply >>= 1;
+    if (this.#stall === Stall.window && this.#inFlight.reopen(this.session.proxy.settings.max_client_requests))
       this.#resume();
-    }
   }
 
   #noteError(reply: Reply): Reply {
@@ -358,7 +307,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#inputClosed = true;
     this.#reader.clear();
     this.#outbox.close();
-    this.#first = this.#last = null;
+    this.#inFlight.abandon();
     session.dropFeatures();
     this.#socket.close();
   }

@@ -2,7 +2,7 @@ import { copyBytes } from "./copies.ts";
 import { NO_BYTES } from "./frame.ts";
 import { Queue } from "./queue.ts";
 import { Reply } from "./reply.ts";
-import { flushSoon, flushThisTurn } from "./turn.ts";
+import { flushThisTurn, waitBriefly } from "./turn.ts";
 
 const SMALL_BLOCK = 4 * 1024;
 const LARGE_BLOCK = 64 * 1024;
@@ -144,7 +144,7 @@ export class Outbox {
 
   #schedule(): void {
     if (this.#patient) {
-      if (!this.#postponed) flushSoon(this);
+      if (!this.#postponed) waitBriefly(this);
       this.#postponed = true;
     } else if (!this.#scheduled) {
       this.#scheduled = true;

@@ -58,7 +58,7 @@ function endWaits(): void {
 }
 
 /** All that wait share one timer. */
-export function flushSoon(item: Patient): void {
+export function waitBriefly(item: Patient): void {
   if (waiting.push(item) === 1) setTimeout(endWaits, PATIENCE_MS);
 }
 
