@@ -37,7 +37,7 @@ benchRequests(
 benchRequests("parse a SET of 1 MiB in chunks of 64 KiB", [["SET", "key", "x".repeat(2 ** 20)]], 65536);
 
 const replies = new Chunk(Buffer.from(`$64\r\n${VALUE}\r\n`.repeat(16)));
-const replyReader = new ReplyReader({ borrowsNext: () => true, onReply: keep });
+const replyReader = new ReplyReader({ skim: (_, start) => start, borrowsNext: () => true, onReply: keep });
 bench("frame 16 replies", () => keep(replyReader.feed(replies, 0, replies.bytes.length)));
 
 summary(() => {

@@ -63,7 +63,11 @@ function readRequests(input, sizes, chunksPerRead = 1) {
 
 function readReplies(input, sizes) {
   const all = [];
-  const reader = new ReplyReader({ borrowsNext: () => false, onReply: (reply) => all.push(reply) });
+  const reader = new ReplyReader({
+    skim: (_, start) => start,
+    borrowsNext: () => false,
+    onReply: (reply) => all.push(reply),
+  });
   const valid = [...chunks(input, sizes)].every((chunk) => reader.feed(new Chunk(chunk), 0, chunk.length));
   return { valid, all, raw: all.map((reply) => reply.raw.toString("latin1")) };
 }

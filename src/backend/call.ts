@@ -1,3 +1,4 @@
+import type { Chunk } from "../resp/chunk.ts";
 import { type Argument, encodeCommand } from "../resp/frame.ts";
 import type { Outbox } from "../resp/outbox.ts";
 import type { Protocol, Reply } from "../resp/reply.ts";
@@ -116,6 +117,8 @@ export interface Absorbing extends Call {
  * fenced, and before an error, a lost link or a fence is handled it gives its place to an ordinary call for each slot.
  */
 export interface Batch extends Absorbing {
+  /** Absorbs as many plain values as it can from `start` on, and returns where it stopped. */
+  skim(chunk: Chunk, start: number, end: number): number;
   /** For the replies that it still awaits, in their order. */
   scatter(): Call[];
 }

@@ -105,6 +105,11 @@ export class Link implements SocketOwner {
     this.#outbox.append(bytes, 0, bytes.length);
   }
 
+  skim(chunk: Chunk, start: number, end: number): number {
+    const call = this.#first;
+    return call !== null && (call.flags & BATCH) !== 0 && this.ready ? (call as Batch).skim(chunk, start, end) : start;
+  }
+
   borrowsNext(): boolean {
     return this.#first !== null && (this.#first.flags & BORROWS) !== 0;
   }

@@ -17,16 +17,24 @@ export function crc16(bytes: Uint8Array, start = 0, end = bytes.length): number 
   return crc;
 }
 
-export function slotOfBytes(bytes: Uint8Array, start: number, end: number): number {
+/** Whether one of the word's four bytes is `{`: only a byte of zero borrows from its top bit. */
+function hasBrace(word: number): boolean {
+  const zeroed = word ^ 0x7b7b7b7b;
+  return (((zeroed - 0x01010101) | 0) & ~zeroed & 0x80808080) !== 0;
+}
+
+export function slotOfBytes(bytes: Buffer, start: number, end: number): number {
   let crc = 0;
   let at = start;
   for (; at + 4 <= end; at += 4) {
-    const a = bytes[at];
-    const b = bytes[at + 1];
-    const c = bytes[at + 2];
-    const d = bytes[at + 3];
-    if (a === OPEN_BRACE || b === OPEN_BRACE || c === OPEN_BRACE || d === OPEN_BRACE) break;
-    crc = CRC_TABLE[768 + ((crc >> 8) ^ a)] ^ CRC_TABLE[512 + ((crc & 0xff) ^ b)] ^ CRC_TABLE[256 + c] ^ CRC_TABLE[d];
+    const word = bytes.readInt32BE(at);
+    if (hasBrace(word)) break;
+    const mixed = word ^ (crc << 16);
+    crc =
+      CRC_TABLE[768 | (mixed >>> 24)] ^
+      CRC_TABLE[512 | ((mixed >> 16) & 0xff)] ^
+      CRC_TABLE[256 | ((word >> 8) & 0xff)] ^
+      CRC_TABLE[word & 0xff];
   }
   for (; at < end; at++) {
     const byte = bytes[at];

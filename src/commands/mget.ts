@@ -19,6 +19,7 @@ import { encodeCommand, type Frame } from "../resp/frame.ts";
 import { BY_REFERENCE, type Outbox } from "../resp/outbox.ts";
 import { encoded, nil } from "../resp/replies.ts";
 import { Reply } from "../resp/reply.ts";
+import { INCOMPLETE, plainValueEnd } from "../resp/reply-reader.ts";
 import { appendPrefixed, type Request } from "./request.ts";
 import type { Session } from "./session.ts";
 
@@ -63,6 +64,10 @@ class NodeBatch extends Call implements Batch {
 
   writeTo(outbox: Outbox): void {
     this.gather.writeCommands(outbox, this.awaited);
+  }
+
+  skim(chunk: Chunk, start: number, end: number): number {
+    return this.gather.skim(this, chunk, start, end);
   }
 
   absorb(reply: Reply): boolean {
@@ -111,7 +116,7 @@ export class Gather {
     if (keyCount * CELLS > this.#table.length) this.#table = new Int32Array(keyCount * CELLS);
     const table = this.#table;
     // Only as much as the keys need is touched, so that it stays in the processor's cache.
-    const mask = Math.min(SLOT_COUNT, 4 << (31 - Math.clz32(frame.count))) - 1;
+    const mask = Math.min(SLOT_COUNT, 8 << (31 - Math.clz32(frame.count))) - 1;
     for (let cell = 0; cell <= mask; cell++) lastOfSlot[cell] = 0;
     let prefixed = false;
     for (let key = 0; key < keyCount; key++) {
@@ -230,6 +235,25 @@ export class Gather {
     return calls;
   }
 
+  /** What `take` does, for a run of keys that are alone in their slots. The batch's last reply is left for its link. */
+  skim(batch: NodeBatch, chunk: Chunk, from: number, end: number): number {
+    const table = this.#table;
+    const { bytes } = chunk;
+    const source = this.#sourceOf(bytes);
+    let start = from;
+    let key = batch.awaited;
+    for (; key !== batch.last && start < end && table[key * CELLS + NEXT_IN_SLOT] === NONE; this.#owed--) {
+      const next = plainValueEnd(bytes, start, end);
+      if (next === INCOMPLETE) break;
+      this.#place(key, source, start, next);
+      key = table[key * CELLS + NEXT_SLOT];
+      start = next;
+    }
+    batch.awaited = key;
+    this.#hold(chunk.hold());
+    return start;
+  }
+
   /** Takes the reply for the slot whose first key is `first`, and returns that of the node's next slot. */
   take(first: number, reply: Reply): number {
     const table = this.#table;
@@ -241,7 +265,7 @@ export class Gather {
       else this.#whole ??= reply;
     } else if (alone) {
       this.#keep(first, reply.rest === null ? reply : reply.detach());
-      this.#hold(reply);
+      this.#hold(reply.chunk);
     } else if (this.#slotCount === 1) {
       this.#whole = Reply.joined(reply, []);
     } else {
@@ -250,28 +274,37 @@ export class Gather {
         this.#keep(key, value);
         key = table[key * CELLS + NEXT_IN_SLOT];
       }
-      this.#hold(reply);
+      this.#hold(reply.chunk);
     }
     const next = table[first * CELLS + NEXT_SLOT];
     if (--this.#owed === 0) this.#answer(this.#request as Request);
     return next;
   }
 
-  /** Takes over the reply's hold on its read. One hold for each read is enough. */
-  #hold({ chunk }: Reply): void {
+  /** Takes over a hold on a read. One hold for each read is enough. */
+  #hold(chunk: Chunk | null): void {
     const held = this.#held;
     if (chunk === null) return;
     if (held.length > 0 && held[held.length - 1] === chunk) chunk.release();
     else held.push(chunk);
   }
 
-  #keep(key: number, value: Reply): void {
+  #sourceOf(bytes: Buffer): number {
     const sources = this.#sources;
-    if (sources.length === 0 || sources[sources.length - 1] !== value.bytes) sources.push(value.bytes);
-    this.#table[key * CELLS + FROM] = sources.length - 1;
-    this.#table[key * CELLS + START] = value.start;
-    this.#table[key * CELLS + END] = value.end;
-    this.#size += value.size;
+    if (sources.length === 0 || sources[sources.length - 1] !== bytes) sources.push(bytes);
+    return sources.length - 1;
+  }
+
+  #keep(key: number, value: Reply): void {
+    this.#place(key, this.#sourceOf(value.bytes), value.start, value.end);
+  }
+
+  #place(key: number, source: number, start: number, end: number): void {
+    const table = this.#table;
+    table[key * CELLS + FROM] = source;
+    table[key * CELLS + START] = start;
+    table[key * CELLS + END] = end;
+    this.#size += end - start;
   }
 
   #answer(request: Request): void {

@@ -86,7 +86,7 @@ export class DatabaseNames {
     return this.rest ?? (startsWith(bytes, start, end, MARKER_BYTES) ? this.escape : null);
   }
 
-  slotOfBytes(prefix: Prefix | null, bytes: Uint8Array, start: number, end: number): number {
+  slotOfBytes(prefix: Prefix | null, bytes: Buffer, start: number, end: number): number {
     if (prefix !== null && prefix.slot >= 0) return prefix.slot;
     return this.#cluster ? slotOfBytes(bytes, start, end) : 0;
   }

@@ -8,16 +8,20 @@ const DOLLAR = 0x24;
 const MINUS = 0x2d;
 const ZERO = 0x30;
 
+const NIL = Buffer.from("-1\r\n").readInt32LE();
+
 const LINE = 1;
 const COUNTED = 2;
 const KINDS = new Uint8Array(256);
 for (const type of "+-:_,#(") KINDS[type.charCodeAt(0)] = LINE;
 for (const type of "$=!*%~>|") KINDS[type.charCodeAt(0)] = COUNTED;
 
-const INCOMPLETE = -1;
+export const INCOMPLETE = -1;
 const MALFORMED = -2;
 
 export interface ReplySink {
+  /** May take whole replies from `start` on by itself. Returns where it stopped. */
+  skim(chunk: Chunk, start: number, end: number): number;
   /** Whether the next reply may be `Reply.borrowed`, which saves making an object. */
   borrowsNext(): boolean;
   onReply(reply: Reply): void;
@@ -46,8 +50,10 @@ export class ReplyReader {
     const { bytes } = chunk;
     const sink = this.#sink;
     for (let start = from; start < end; ) {
-      const next = this.#pieces === null ? wholeScalarEnd(bytes, start, end) : INCOMPLETE;
-      if (next !== INCOMPLETE && bytes[start] !== MINUS && sink.borrowsNext()) {
+      if (this.#pieces === null) start = sink.skim(chunk, start, end);
+      if (start === end) break;
+      const next = this.#pieces === null ? plainValueEnd(bytes, start, end) : INCOMPLETE;
+      if (next !== INCOMPLETE && sink.borrowsNext()) {
         sink.onReply(Reply.borrowed.cutFrom(chunk, start, next));
         start = next;
       } else {
@@ -137,12 +143,12 @@ function toKeep(chunk: Chunk, start: number, end: number): Reply {
   return Reply.of(copies.bytes, at, at + end - start);
 }
 
-/** The common case, with no state: a bulk string or a one-line reply that lies whole in the chunk. */
-function wholeScalarEnd(chunk: Buffer, start: number, end: number): number {
+/** The common case, with no state: a bulk string, a nil or a one-line reply other than an error, whole before `end`. */
+export function plainValueEnd(chunk: Buffer, start: number, end: number): number {
   const type = chunk[start];
   let at = start + 1;
   if (type !== DOLLAR) {
-    if (KINDS[type] !== LINE) return INCOMPLETE;
+    if (KINDS[type] !== LINE || type === MINUS) return INCOMPLETE;
     while (at < end) if (chunk[at++] === LF) return at;
     return INCOMPLETE;
   }
@@ -152,6 +158,8 @@ function wholeScalarEnd(chunk: Buffer, start: number, end: number): number {
     if (digit < 0 || digit > 9) break;
     length = length * 10 + digit;
   }
+  if (at < end && chunk[at] === MINUS)
+    return at + 4 <= end && at === start + 1 && chunk.readInt32LE(at) === NIL ? at + 4 : INCOMPLETE;
   const next = at + length + 4;
   return next <= end && chunk[at] === CR && chunk[at + 1] === LF && chunk[next - 1] === LF ? next : INCOMPLETE;
 }
