@@ -4,7 +4,7 @@ import { hashBytes, hashKey } from "../cache/key-hash.ts";
 import type { Command } from "../commands/command.ts";
 import type { Invocation } from "../commands/invocation.ts";
 import { Access } from "../commands/policy.ts";
-import { OWNS_REPLY, Request } from "../commands/request.ts";
+import { FORWARDED, Request } from "../commands/request.ts";
 import type { Session } from "../commands/session.ts";
 import { splitStoredName } from "../keyspace/stored-names.ts";
 import { Count } from "../metrics/counters.ts";
@@ -97,7 +97,7 @@ export function readThroughCache(
 /** Must come before the write's reply is delivered, whatever that reply is. */
 export function noteForwardedWrite({ origin, flags, bytes, from, to }: Request): void {
   const { cache, settings } = origin.proxy;
-  if (settings.query_cache_enabled && (flags & OWNS_REPLY) !== 0) cache.versions.raise(hashBytes(bytes, from, to));
+  if (settings.query_cache_enabled && (flags & FORWARDED) !== 0) cache.versions.raise(hashBytes(bytes, from, to));
 }
 
 /** The same for a command that was interpreted. */

@@ -8,7 +8,7 @@ import { perform, replyFor, sendPlan } from "../commands/execute.ts";
 import { Invocation } from "../commands/invocation.ts";
 import { Gather } from "../commands/mget.ts";
 import type { Plan } from "../commands/policy.ts";
-import { BARRIER, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
+import { BARRIER, FORWARDED, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -55,7 +55,7 @@ function forward(queue: RequestQueue, command: Command, frame: Frame): boolean {
     }
     countRead(session, frame, 1);
   }
-  const request = Request.pooled(session, command.id, slot, flags | OWNS_REPLY, frame);
+  const request = Request.pooled(session, command.id, slot, flags | FORWARDED | OWNS_REPLY, frame);
   request.from = keyStart;
   request.to = keyEnd;
   request.prefix = prefix;

@@ -17,6 +17,8 @@ export const BARRIER = 1 << 11;
 export const OWNS_REPLY = 1 << 12;
 /** The client's next request arrived after it, so its reply does not wait for that one's. */
 export const ENDS_PIPELINE = 1 << 13;
+/** It went to its shard as it came, and `from` and `to` tell where its key lies. */
+export const FORWARDED = 1 << 14;
 
 const POOL_SIZE = 8192;
 const pool: Request[] = [];
