@@ -19,6 +19,9 @@ export const BROKEN = 0x8 | 0x10;
 const TIMER_MS = 5;
 /** Each wait in which nothing happens makes the next a millisecond longer, up to this. */
 const IDLE_TIMER_MS = 40;
+/** Freed memory goes back to the system only while the thread sleeps in Bun. After a quiet wait it does, this often. */
+const REST_EVERY_MS = 250;
+const REST_MS = 1;
 const MOST_EVENTS = 1024;
 const [ADD, MODIFY] = [1, 3];
 const CLOSE_ON_EXEC = 0x80000;
@@ -39,6 +42,7 @@ const polled: (Polled | null)[] = [];
 let epoll = -1;
 let bunsEpoll = -1;
 let waitMs = TIMER_MS;
+let restedAt = 0;
 
 /** The epoll descriptor that watches `descriptor`, or -1 where /proc does not tell. */
 function epollOf(descriptor: number): number {
@@ -111,14 +115,21 @@ function settle(): boolean {
 
 function run(): void {
   beginTurn();
-  const until = turnMillis() + TIMER_MS;
+  let now = turnMillis();
+  const until = now + TIMER_MS;
   let outputLeft = settle();
   for (let bunsTurn = false; !bunsTurn; ) {
     const count = epoll_wait(epoll, events, MOST_EVENTS, outputLeft ? 0 : waitMs);
-    waitMs = count === 0 ? Math.min(waitMs + 1, IDLE_TIMER_MS) : TIMER_MS;
+    waitMs = count === 0 && !outputLeft ? Math.min(waitMs + 1, IDLE_TIMER_MS) : TIMER_MS;
     beginTurn();
-    bunsTurn = serve(count) || turnMillis() >= until;
+    now = turnMillis();
+    bunsTurn = serve(count) || now >= until;
     outputLeft = settle();
   }
-  setImmediate(run);
+  if (waitMs === TIMER_MS || outputLeft || now < restedAt + REST_EVERY_MS) {
+    setImmediate(run);
+  } else {
+    restedAt = now;
+    setTimeout(run, REST_MS);
+  }
 }
