@@ -17,11 +17,13 @@ const frame = new Frame();
 
 function benchRequests(name: string, commands: string[][], chunkSize = Number.POSITIVE_INFINITY): void {
   const input = Buffer.concat(commands.map(encodeCommand));
+  const chunk = new Chunk(input);
   const reader = new RequestReader();
   bench(name, () => {
     for (let at = 0; at < input.length; at += chunkSize) {
-      reader.push(input, at, Math.min(at + chunkSize, input.length));
+      reader.push(chunk, at, Math.min(at + chunkSize, input.length));
       for (; reader.peek(frame, LIMITS); reader.consume()) keep(frame.count);
+      reader.keepRest();
     }
   });
 }

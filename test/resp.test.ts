@@ -42,16 +42,19 @@ function* chunks(input, sizes) {
 function readRequests(input, sizes, chunksPerRead = 1) {
   const [reader, frame, frames] = [new RequestReader(), new Frame(), []];
   const read = () => {
-    for (; reader.peek(frame, LIMITS); reader.consume()) frames.push([frame.bytes, frame.start, frame.end]);
+    for (; reader.peek(frame, LIMITS); reader.consume())
+      frames.push([frame.bytes, frame.start, frame.end, frame.chunk?.hold()]);
   };
   let failure = null;
   try {
     let pushed = 0;
     for (const chunk of chunks(input, sizes)) {
-      reader.push(chunk, 0, chunk.length);
-      // The socket reads into it again.
-      chunk.fill(0);
+      const lent = new Chunk(chunk);
+      reader.push(lent, 0, chunk.length);
       if (++pushed % chunksPerRead === 0) read();
+      reader.keepRest();
+      // The socket reads into it again.
+      if (lent.holders === 1) chunk.fill(0);
     }
     read();
   } catch (thrown) {

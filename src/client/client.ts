@@ -6,7 +6,7 @@ import { MARKER, withoutPrefixes } from "../keyspace/stored-names.ts";
 import { Count, type Counters } from "../metrics/counters.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Chunk } from "../resp/chunk.ts";
-import { Frame, NO_BYTES } from "../resp/frame.ts";
+import { Frame } from "../resp/frame.ts";
 import { Outbox, type Writable } from "../resp/outbox.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
@@ -89,14 +89,16 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     return this.#outbox.size + this.#inFlight.parkedBytes;
   }
 
-  onData({ bytes }: Chunk, start: number, end: number): void {
+  onData(chunk: Chunk, start: number, end: number): void {
     if (this.#inputClosed) return;
     this.active = true;
     this.#counters.add(Count.input_bytes_total, end - start);
-    this.#reader.push(bytes, start, end);
+    this.#reader.push(chunk, start, end);
     if (this.#stall === Stall.none) this.#pump();
     else this.#regulate();
-    if (this.#reader.size > 0) this.#checkInput();
+    if (this.#reader.size === 0) return;
+    this.#reader.keepRest();
+    if (this.#reader.size > this.session.proxy.settings.max_client_input) this.evict("max_client_input");
   }
 
   onDrain(): void {
@@ -239,7 +241,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
 
   /** Takes a place in the queue for something that answers no command. */
   #append(message: Reply): void {
-    const request = new Request(this.session, NOT_A_COMMAND, NO_SLOT, 0, NO_BYTES, 0, 0);
+    const request = new Request(this.session, NOT_A_COMMAND, NO_SLOT, 0, 0);
     this.enqueue(request);
     this.answer(request, message);
   }
@@ -256,10 +258,6 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#append(message);
     if (this.session.listens)
       this.#checkOutput(this.session.proxy.settings.max_subscriber_output, "max_subscriber_output");
-  }
-
-  #checkInput(): void {
-    if (this.#reader.size > this.session.proxy.settings.max_client_input) this.evict("max_client_input");
   }
 
   #checkOutput(limit: number, parameter: string): void {

@@ -85,7 +85,7 @@ function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
 function begin(queue: RequestQueue, frame: Frame, commandId: number, flags: number, slot = NO_SLOT): Request {
   const { session } = queue;
   const silent = session.replyMode === "on" ? 0 : SILENT;
-  const request = new Request(session, commandId, slot, flags | silent, frame.bytes, frame.start, frame.end);
+  const request = new Request(session, commandId, slot, flags | silent, frame.end - frame.start);
   if (session.replyMode === "skip") session.replyMode = "on";
   queue.enqueue(request);
   return request;

@@ -39,6 +39,8 @@ export class Request implements Call {
   declare start: number;
   declare end: number;
   declare bytes: Buffer;
+  /** The read that `bytes` belong to, which it holds. */
+  declare chunk: Chunk | null;
   /** Set while it waits for the client's earlier replies. */
   declare parked: Reply | Chunk | null;
   /** Where its only key lies in `bytes`, when it is forwarded unread; later, where a parked reply lies in its chunk. */
@@ -51,15 +53,7 @@ export class Request implements Call {
   declare sequence: number;
   declare detour: Detour | null;
 
-  constructor(
-    session: Session,
-    commandId: number,
-    slot: number,
-    flags: number,
-    bytes: Buffer,
-    start: number,
-    end: number,
-  ) {
+  constructor(session: Session, commandId: number, slot: number, flags: number, size: number) {
     this.flags = flags;
     this.slot = slot;
     this.nextOnLink = null;
@@ -67,9 +61,10 @@ export class Request implements Call {
     this.commandId = commandId;
     this.startedAt = 0;
     this.nextOfClient = null;
-    this.start = start;
-    this.end = end;
-    this.bytes = bytes;
+    this.start = 0;
+    this.end = size;
+    this.bytes = NO_BYTES;
+    this.chunk = null;
     this.parked = null;
     this.from = 0;
     this.to = 0;
@@ -85,7 +80,7 @@ export class Request implements Call {
    * The caller must forget the request when it answers it: a second answer would go to another client.
    */
   static pooled(session: Session, commandId: number, slot: number, flags: number, frame: Frame): Request {
-    const request = pool.pop() ?? new Request(session, 0, 0, 0, NO_BYTES, 0, 0);
+    const request = pool.pop() ?? new Request(session, 0, 0, 0, 0);
     request.flags = flags | BORROWS;
     request.slot = slot;
     request.origin = session;
@@ -93,6 +88,7 @@ export class Request implements Call {
     request.start = frame.start;
     request.end = frame.end;
     request.bytes = frame.bytes;
+    request.chunk = frame.chunk === null ? null : frame.chunk.hold();
     request.lane = session.lane;
     return request;
   }
@@ -100,8 +96,9 @@ export class Request implements Call {
   /** Called once its reply is in the outbox. */
   recycle(): void {
     if ((this.flags & BORROWS) === 0) return;
+    this.chunk?.release();
     this.bytes = NO_BYTES;
-    this.tail = this.parked = this.nextOfClient = this.detour = this.prefix = null;
+    this.chunk = this.tail = this.parked = this.nextOfClient = this.detour = this.prefix = null;
     if (pool.length < POOL_SIZE) pool.push(this);
   }
 

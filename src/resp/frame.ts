@@ -1,3 +1,5 @@
+import type { Chunk } from "./chunk.ts";
+
 const CR = 0x0d;
 const LF = 0x0a;
 const STAR = 0x2a;
@@ -14,6 +16,8 @@ export type Argument = string | Buffer | number;
 /** One request: its bytes, and where each argument lies in them. Valid only until any frame is next parsed. */
 export class Frame {
   bytes: Buffer = NO_BYTES;
+  /** Where this is set, whoever keeps the bytes must hold it. */
+  chunk: Chunk | null = null;
   start = 0;
   end = 0;
   count = 0;

@@ -1,4 +1,4 @@
-import { copyBytes } from "./copies.ts";
+import { copyBytes } from "./copy-bytes.ts";
 import { NO_BYTES } from "./frame.ts";
 import { Queue } from "./queue.ts";
 import { Reply } from "./reply.ts";

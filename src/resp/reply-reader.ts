@@ -1,5 +1,5 @@
 import type { Chunk } from "./chunk.ts";
-import { copies, SMALL_COPY } from "./copies.ts";
+import { copyBytes } from "./copy-bytes.ts";
 import { hasBody, membersOf, Reply } from "./reply.ts";
 
 const CR = 0x0d;
@@ -8,6 +8,7 @@ const DOLLAR = 0x24;
 const MINUS = 0x2d;
 const ZERO = 0x30;
 
+const SMALL_REPLY = 4 * 1024;
 const NIL = Buffer.from("-1\r\n").readInt32LE();
 
 const LINE = 1;
@@ -138,9 +139,10 @@ export class ReplyReader {
 
 /** A small reply is copied, since its holder may keep it for long, and it would pin the whole chunk. */
 function toKeep(chunk: Chunk, start: number, end: number): Reply {
-  if (end - start > SMALL_COPY) return Reply.of(chunk.bytes).cutFrom(chunk, start, end);
-  const at = copies.add(chunk.bytes, start, end);
-  return Reply.of(copies.bytes, at, at + end - start);
+  if (end - start > SMALL_REPLY) return Reply.of(chunk.bytes).cutFrom(chunk, start, end);
+  const own = Buffer.allocUnsafeSlow(end - start);
+  copyBytes(chunk.bytes, start, end, own, 0);
+  return Reply.of(own);
 }
 
 /** The common case, with no state: a bulk string, a nil or a one-line reply other than an error, whole before `end`. */

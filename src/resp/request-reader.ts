@@ -1,6 +1,7 @@
-import { copies, SMALL_COPY } from "./copies.ts";
+import type { Chunk } from "./chunk.ts";
 import { encodeCommand, type Frame, NO_BYTES } from "./frame.ts";
 import { splitInline } from "./inline.ts";
+import { BY_REFERENCE } from "./outbox.ts";
 import { Queue } from "./queue.ts";
 
 const CR = 0x0d;
@@ -24,11 +25,13 @@ export const ANONYMOUS_LIMITS: RequestLimits = { maxCount: 10, maxLength: 16384,
 export class ProtocolError extends Error {}
 
 /**
- * One client's unread input. Bytes that it has handed out are never overwritten, because requests point into them.
+ * One client's unread input. It never overwrites bytes that it has handed out, because requests point into them.
  * Memory follows the bytes received, not the lengths announced, and an unfinished frame is resumed, not rescanned.
  */
 export class RequestReader {
   #bytes: Buffer = NO_BYTES;
+  /** The read that `#bytes` belong to, or null when they are the reader's own. */
+  #borrowed: Chunk | null = null;
   #at = 0;
   #end = 0;
   /** Up to where `#bytes` may be filled. */
@@ -47,21 +50,28 @@ export class RequestReader {
     return this.#end - this.#at + this.#waitingSize;
   }
 
-  /** Copies the bytes. */
-  push(bytes: Buffer, start: number, end: number): void {
+  /** It may only borrow the bytes: call `keepRest` before the chunk is used again. */
+  push(chunk: Chunk, start: number, end: number): void {
     const size = end - start;
-    if (this.#at === this.#end && this.#waiting === null && size <= SMALL_COPY) {
-      const at = copies.add(bytes, start, end);
-      this.#adopt(copies.bytes, at, at + size);
+    // A longer request would be written from where it lies, by an outbox that holds no chunk.
+    if (this.#at === this.#end && this.#waiting === null && size < BY_REFERENCE) {
+      this.#adopt(chunk.bytes, start, end);
+      this.#borrowed = chunk;
     } else {
       this.#waiting ??= new Queue();
-      this.#waiting.push(Buffer.copyBytesFrom(bytes, start, size));
+      this.#waiting.push(Buffer.copyBytesFrom(chunk.bytes, start, size));
       this.#waitingSize += size;
     }
   }
 
+  keepRest(): void {
+    const size = this.#end - this.#at;
+    if (this.#borrowed !== null) this.#adopt(Buffer.copyBytesFrom(this.#bytes, this.#at, size), 0, size);
+  }
+
   /** Parses the next request into `frame`, and gives the same one again until `consume` is called. */
   peek(frame: Frame, limits: RequestLimits): boolean {
+    frame.chunk = this.#borrowed;
     for (;;) {
       if (this.#at < this.#end) {
         if (this.#needed === 0 && frame.parse(this.#bytes, this.#at, this.#end, limits.maxCount, limits.maxLength)) {
@@ -93,6 +103,7 @@ export class RequestReader {
 
   #adopt(bytes: Buffer, start: number, end: number): void {
     this.#bytes = bytes;
+    this.#borrowed = null;
     this.#at = start;
     this.#end = this.#capacity = end;
   }
