@@ -2,7 +2,7 @@
 import referenceSlot from "cluster-key-slot";
 import { bench, do_not_optimize as keep, run, summary } from "mitata";
 import { slotOfBytes } from "../src/backend/slot.ts";
-import { Gather } from "../src/commands/mget.ts";
+import { Keys } from "../src/commands/mget/keys.ts";
 import { Mapping } from "../src/keyspace/mapping.ts";
 import { Chunk } from "../src/resp/chunk.ts";
 import { encodeCommand, Frame } from "../src/resp/frame.ts";
@@ -51,9 +51,10 @@ summary(() => {
 const names = new Mapping({ databases: 256, native: false, cluster: true, pins: [], pinnedDatabases: [] }).names(0);
 for (const count of [10, 100, 1000]) {
   const mget = encodeCommand(["MGET", ...keys(count)]);
+  const grouped = new Keys();
   bench(`parse and split an MGET of ${count}`, () => {
     frame.parse(mget, 0, mget.length, MAX_COUNT, MAX_COUNT);
-    Gather.of({ names }, frame).recycle();
+    grouped.group(names, frame);
   });
 }
 

@@ -117,8 +117,12 @@ export interface Absorbing extends Call {
  * fenced, and before an error, a lost link or a fence is handled it gives its place to an ordinary call for each slot.
  */
 export interface Batch extends Absorbing {
+  /** It has absorbed its last reply. */
+  readonly complete: boolean;
   /** Absorbs as many plain values as it can from `start` on, and returns where it stopped. */
   skim(chunk: Chunk, start: number, end: number): number;
+  /** Called once it is complete. */
+  onReply(): void;
   /** For the replies that it still awaits, in their order. */
   scatter(): Call[];
 }

@@ -106,8 +106,14 @@ export class Link implements SocketOwner {
   }
 
   skim(chunk: Chunk, start: number, end: number): number {
-    const call = this.#first;
-    return call !== null && (call.flags & BATCH) !== 0 && this.ready ? (call as Batch).skim(chunk, start, end) : start;
+    if (this.#first === null || (this.#first.flags & BATCH) === 0 || !this.ready) return start;
+    const batch = this.#first as Batch;
+    const stop = batch.skim(chunk, start, end);
+    if (batch.complete) {
+      this.#remove(batch);
+      batch.onReply();
+    }
+    return stop;
   }
 
   borrowsNext(): boolean {
@@ -130,11 +136,15 @@ export class Link implements SocketOwner {
       }
       if ((call as Absorbing).absorb(reply)) return;
     }
-    // Remove it first: the callback may send on this link, or close it.
-    this.#first = call.nextOnLink;
-    if (this.#first === null) this.#last = null;
-    call.nextOnLink = null;
+    this.#remove(call);
     this.#owner.onAnswer(call, reply);
+  }
+
+  /** Before it is answered: its callback may send on this link, or close it. */
+  #remove(first: Call): void {
+    this.#first = first.nextOnLink;
+    if (this.#first === null) this.#last = null;
+    first.nextOnLink = null;
   }
 
   onWritten(count: number): void {

@@ -6,7 +6,7 @@ import { OTHER_COMMANDS } from "../commands/catalog.ts";
 import { Command } from "../commands/command.ts";
 import { perform, replyFor, sendPlan } from "../commands/execute.ts";
 import { Invocation } from "../commands/invocation.ts";
-import { Gather } from "../commands/mget.ts";
+import { Gather } from "../commands/mget/gather.ts";
 import type { Plan } from "../commands/policy.ts";
 import { BARRIER, FORWARDED, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { log, throttled } from "../metrics/log.ts";
@@ -71,11 +71,8 @@ function gather(queue: RequestQueue, command: Command, frame: Frame): boolean {
     : null;
   if (outcome !== null) return outcome;
   countRead(session, frame, frame.count - 1);
-  const mget = Gather.of(session, frame);
-  if (session.proxy.settings.read_write_splitting || !mget.assign(session)) {
-    mget.recycle();
-    return interpret(queue, frame, true);
-  }
+  const mget = session.proxy.settings.read_write_splitting ? null : Gather.of(session, frame);
+  if (mget === null) return interpret(queue, frame, true);
   const request = Request.pooled(session, command.id, NO_SLOT, 0, frame);
   queue.enqueue(request);
   mget.send(request);

@@ -4,6 +4,7 @@ import { hasBody, membersOf, Reply } from "./reply.ts";
 
 const CR = 0x0d;
 const LF = 0x0a;
+const STAR = 0x2a;
 const DOLLAR = 0x24;
 const MINUS = 0x2d;
 const ZERO = 0x30;
@@ -51,8 +52,11 @@ export class ReplyReader {
     const { bytes } = chunk;
     const sink = this.#sink;
     for (let start = from; start < end; ) {
-      if (this.#pieces === null) start = sink.skim(chunk, start, end);
-      if (start === end) break;
+      const skimmed = this.#pieces === null ? sink.skim(chunk, start, end) : start;
+      if (skimmed > start) {
+        start = skimmed;
+        continue;
+      }
       const next = this.#pieces === null ? plainValueEnd(bytes, start, end) : INCOMPLETE;
       if (next !== INCOMPLETE && sink.borrowsNext()) {
         sink.onReply(Reply.borrowed.cutFrom(chunk, start, next));
@@ -147,6 +151,7 @@ function toKeep(chunk: Chunk, start: number, end: number): Reply {
 
 /** The common case, with no state: a bulk string, a nil or a one-line reply other than an error, whole before `end`. */
 export function plainValueEnd(chunk: Buffer, start: number, end: number): number {
+  if (start >= end) return INCOMPLETE;
   const type = chunk[start];
   let at = start + 1;
   if (type !== DOLLAR) {
@@ -164,4 +169,13 @@ export function plainValueEnd(chunk: Buffer, start: number, end: number): number
     return at + 4 <= end && at === start + 1 && chunk.readInt32LE(at) === NIL ? at + 4 : INCOMPLETE;
   const next = at + length + 4;
   return next <= end && chunk[at] === CR && chunk[at + 1] === LF && chunk[next - 1] === LF ? next : INCOMPLETE;
+}
+
+/** Where the members begin, if an array of `count` starts at `start`. */
+export function arrayHeaderEnd(chunk: Buffer, start: number, end: number, count: number): number {
+  if (start >= end || chunk[start] !== STAR) return INCOMPLETE;
+  let at = start + 1;
+  let announced = 0;
+  for (; at < end && chunk[at] !== CR && announced <= count; at++) announced = announced * 10 + chunk[at] - ZERO;
+  return announced === count && at + 2 <= end && chunk[at + 1] === LF ? at + 2 : INCOMPLETE;
 }
