@@ -47,7 +47,8 @@ export class Values {
       const start = table[at + START];
       let end = start;
       // Neighbours that came from one node lie side by side, and are copied together.
-      for (; at < last && table[at + SOURCE] === source && table[at + START] === end; at += CELLS) end = table[at + END];
+      for (; at < last && table[at + SOURCE] === source && table[at + START] === end; at += CELLS)
+        end = table[at + END];
       outbox.append(sources[source], start, end);
       if (end - start >= BY_REFERENCE) large = true;
     }
