@@ -13,11 +13,11 @@ const PAUSE_MS = 100;
 const WORKERS = 2;
 const PERIODS = 10;
 const MB = 1024 * 1024;
-/** Between two collections the resident size wanders by tens of MB, so growth is judged on what a collection leaves. */
-const MOST_GROWTH_MB = { heap: 2, collected: 12 };
+/** Garbage comes and goes in tens of MB, so growth is judged on what is left without it. */
+const MOST_GROWTH_MB = { heap: 2, lowest: 4 };
 const LABELS = {
   running: "resident MB, median",
-  collected: "resident MB, collected",
+  lowest: "resident MB, lowest",
   heap: "heap MB, collected",
   open: "descriptors, median",
 };
@@ -46,12 +46,11 @@ export function judge({ periods, idle }) {
   return problems;
 }
 
-async function afterCollection(proxy) {
+async function collectedHeapMb(proxy) {
   proxy.stdout = "";
   proxy.signal("SIGUSR2");
   await until(() => proxy.stdout.split("\n").length > WORKERS + 1);
-  const heap = proxy.stdout.split("\n").reduce((sum, bytes) => sum + Number(bytes), 0) / MB;
-  return { heap, collected: residentMb(proxy) };
+  return proxy.stdout.split("\n").reduce((sum, bytes) => sum + Number(bytes), 0) / MB;
 }
 
 /** Samples a proxy under load, and gives the figures of each period. */
@@ -65,7 +64,8 @@ async function watch(proxy, milliseconds) {
       open.push(descriptors(proxy));
       await Bun.sleep(250);
     } while (performance.now() < start + (milliseconds * (periods.length + 1)) / PERIODS);
-    periods.push({ running: median(running), open: median(open), ...(await afterCollection(proxy)) });
+    const heap = await collectedHeapMb(proxy);
+    periods.push({ running: median(running), lowest: Math.min(...running), open: median(open), heap });
   }
   return periods;
 }
