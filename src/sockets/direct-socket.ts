@@ -14,6 +14,7 @@ import {
 import { Slab } from "./slab.ts";
 import { leaveWithBun, type Socket, type SocketOwner } from "./socket.ts";
 
+const MSG_DONTWAIT = 0x40;
 const MSG_NOSIGNAL = 0x4000;
 const SHUT_WR = 1;
 const [SOL_SOCKET, SO_LINGER] = [1, 13];
@@ -68,7 +69,7 @@ export class DirectSocket implements Socket, Polled {
   }
 
   write(bytes: Buffer, offset: number, length: number): number {
-    const written = send(this.descriptor, addressIn(bytes, offset, length), length, MSG_NOSIGNAL);
+    const written = send(this.descriptor, addressIn(bytes, offset, length), length, MSG_DONTWAIT | MSG_NOSIGNAL);
     // A failure other than a full buffer shows as BROKEN in the next turn.
     if (written < length) this.#want(this.interest | WRITABLE);
     return written;
@@ -91,7 +92,7 @@ export class DirectSocket implements Socket, Polled {
     const slab = this.bulky ? largeSlab : smallSlab;
     const room = slab.makeRoom();
     const { chunk, filled: start } = slab;
-    const length = recv(this.descriptor, addressIn(chunk.bytes, start, room), room, 0);
+    const length = recv(this.descriptor, addressIn(chunk.bytes, start, room), room, MSG_DONTWAIT);
     if (length <= 0) return this.#onNoBytes(length === 0, events);
     // More bytes, or the stream's end, may be behind these. One read a turn is fair to the other sockets.
     if (length === room || (events & (PEER_CLOSED | BROKEN)) !== 0) setInterest(this.descriptor, this.interest);

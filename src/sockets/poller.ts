@@ -1,5 +1,5 @@
-// A worker's own event loop, on Linux. Bun's costs a quarter of a GET: a new buffer, a call into the engine and a run of
-// microtasks for each read, and much upkeep for each turn. So the worker waits here, and Bun's loop is one more
+// A worker's own event loop, on Linux. Bun's costs a new buffer, a call into the engine and a run of microtasks
+// for each read, and much upkeep for each turn. So the worker waits here, and Bun's loop is one more
 // descriptor in this one: it gets a turn as soon as it has an event, and a few milliseconds apart for its timers.
 import { drainMicrotasks } from "bun:jsc";
 import { readdirSync, readFileSync, readlinkSync } from "node:fs";
