@@ -17,7 +17,7 @@ const [refused, unknown] = [{ outcome: "not run" }, { outcome: "unknown" }];
 const other = { client: 2 };
 
 /** Step n is sent at 10 n and answered at 10 n + 5, by default by client 1 on the key "k" with the tag "a". */
-function verdictOn(steps, final, crashes = []) {
+function verdictOn(steps, final, crashes = [], handovers = []) {
   const events = [];
   for (const [order, step] of steps.entries()) {
     const { client = 1, proxy = 1, mode = {}, sentAt = 10 * order, together, ...event } = step;
@@ -33,7 +33,7 @@ function verdictOn(steps, final, crashes = []) {
     });
   }
   const values = new Map(Object.entries(typeof final === "string" ? { k: final } : final));
-  return check({ events, oddities: [], crashes, final: values });
+  return check({ events, oddities: [], crashes, handovers, final: values });
 }
 
 function rulesBroken(...history) {
@@ -89,6 +89,16 @@ test("a crash excuses only the writes to its own slots that its replica may not 
     expect(rulesBroken(steps, "<1><3>", [{ ...crash, ...elsewhere }])).toContain("lost write");
   }
   expect(rulesBroken(steps, "<1><2><2><3>", [crash])).toContain("ran twice");
+});
+
+test("a planned failover excuses only other clients' reads of its slots, until the former primary steps down", () => {
+  const steps = [append("<1>", 1), read(null, other)];
+  const handover = { tags: ["a"], from: 3, to: 12 };
+  expect(rulesBroken(steps, "<1>", [], [handover])).toEqual([]);
+  for (const elsewhere of [{ tags: ["b"] }, { from: 6 }, { to: 9 }]) {
+    expect(rulesBroken(steps, "<1>", [], [{ ...handover, ...elsewhere }])).toEqual(["stale read"]);
+  }
+  expect(rulesBroken([append("<1>", 1), read(null)], "<1>", [], [handover])).toEqual(["own write unseen"]);
 });
 
 test("a violation is told in a few lines", () => {

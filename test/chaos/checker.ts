@@ -1,9 +1,10 @@
-// Judges a history: { events, oddities, crashes, final }.
+// Judges a history: { events, oddities, crashes, handovers, final }.
 //
 // event    { kind: append | set | read | put | move, key, tag, token, to, order, outcome: done | not run | unknown, result, request }
 // request  { client, proxy, commands, reply, sentAt, answeredAt, mode: { cache, splitting } }
 // oddity   { rule, request }: a reply that cannot be its request's, or none at all
 // crash    { tags, from, to }: the replica held all that its primary had run before `from`, and the primary ran nothing after `to`
+// handover { tags, from, to }: a planned failover began at `from`, and the former primary had stepped down by `to`
 // final    each key's tokens at the end, as one string
 import { tokensIn } from "./operations.ts";
 
@@ -27,11 +28,14 @@ function isBefore(first, second) {
 }
 
 /** The rule that obliges `read` to show `write`, if any does. */
-function obligation(write, read) {
+function obligation(write, read, handovers) {
   if (write.outcome !== "done") return undefined;
   if (isBefore(write, read)) return "own write unseen";
   const { mode, proxy, sentAt } = read.request;
   if (write.request.answeredAt >= sentAt || mode.splitting) return undefined;
+  // Until it hears that its replica has taken over, a primary holds writes back but still answers reads.
+  const overlaps = ({ tags, from, to }) => tags.includes(read.tag) && write.request.answeredAt >= from && sentAt <= to;
+  if (handovers.some(overlaps)) return undefined;
   if (!mode.cache) return "stale read";
   return write.request.proxy === proxy ? "stale cache" : undefined;
 }
@@ -120,7 +124,7 @@ class Verdict {
 
   #judgeRead(key, read, length, places) {
     for (const [append, place] of places) {
-      const rule = place >= length && obligation(append, read);
+      const rule = place >= length && obligation(append, read, this.#history.handovers);
       if (rule) return this.#report(rule, `a read of ${key} lacks ${append.token}`, append, read);
       if (place < length && isBefore(read, append))
         return this.#report("out of order", `a read of ${key} saw the later ${append.token}`, read, append);
@@ -139,7 +143,7 @@ class Verdict {
         return this.#report("out of order", `a read of ${key} saw the later ${value}`, read, source);
       if (source?.outcome === "unknown") return;
       for (const set of sets) {
-        const rule = read ? obligation(set, read) : set.outcome === "done" && "lost write";
+        const rule = read ? obligation(set, read, this.#history.handovers) : set.outcome === "done" && "lost write";
         if (!rule || (source && set.order <= source.order)) continue;
         if (!this.#atRisk(set))
           return this.#report(rule, `${key} held ${value || "nil"}, not ${set.token}`, set, ...reads);

@@ -39,7 +39,11 @@ async function moveSlot({ rig: { cluster }, random, note }) {
   await cluster.settle();
 }
 
-async function failOver({ rig: { cluster }, random, note, elected }) {
+function ownersOfTags(cluster) {
+  return Promise.all(TAGS.map(async (tag) => cluster.ownerOf(await cluster.slotOf(tag))));
+}
+
+async function failOver({ rig: { cluster }, random, note, elected, history }) {
   // Redis 7.0 holds no second election for a node within four node timeouts.
   const shard = random.shuffled(cluster.shards).find(({ replicas }) => !elected.has(replicas[0]));
   if (shard === undefined) return;
@@ -47,12 +51,16 @@ async function failOver({ rig: { cluster }, random, note, elected }) {
   const index = cluster.shards.indexOf(shard);
   elected.add(replica);
   await caughtUp(shard);
+  const owners = await ownersOfTags(cluster);
+  const from = performance.now();
   note(`fail shard ${index} over`);
   // The nodes abandon an attempt after five seconds, as they may have to when a cut stops replication.
   await until(async () => {
     await replica.call("CLUSTER", "FAILOVER");
     return until(async () => (await replica.call("ROLE"))[0] === "master", { timeout: 12_000 }).catch(() => false);
   }, PATIENCE);
+  await until(async () => (await shard.primary.call("ROLE"))[0] === "slave", PATIENCE);
+  history.handovers.push({ tags: TAGS.filter((_, at) => owners[at] === index), from, to: performance.now() });
   await cluster.promoted(index);
   await rejoin(cluster, shard);
 }
@@ -60,7 +68,7 @@ async function failOver({ rig: { cluster }, random, note, elected }) {
 /** The only faults that may lose writes. */
 function crash({ lagging = false, frozen = false }) {
   return async ({ rig: { cluster }, random, note, history }) => {
-    const owners = await Promise.all(TAGS.map(async (tag) => cluster.ownerOf(await cluster.slotOf(tag))));
+    const owners = await ownersOfTags(cluster);
     const index = random.pick(owners);
     const shard = cluster.shards[index];
     const [primary, replica] = [shard.primary, shard.replicas[0]];

@@ -110,7 +110,7 @@ class Client {
 }
 
 export class Traffic {
-  history = { events: [], oddities: [], crashes: [], final: new Map() };
+  history = { events: [], oddities: [], crashes: [], handovers: [], final: new Map() };
   /** The operations of each kind that succeeded. */
   tally = Object.fromEntries(Object.keys(OPERATIONS).map((name) => [name, 0]));
   /** The id of each seat's present connection. */
