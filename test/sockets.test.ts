@@ -4,7 +4,7 @@ import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { encode } from "./support/connection.ts";
 import { startProxy } from "./support/proxy.ts";
-import { startCluster } from "./support/servers.ts";
+import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
 const SIZES = [1, 70, 4000, 4200, 16_000, 17_000, 70_000, 600_000];
@@ -106,4 +106,23 @@ test("timers run and new clients are accepted while the sockets never rest", asy
   expect(await proxy.call("BLPOP", "{a}none", "{b}none", "0.05")).toBeNull();
   flooding = false;
   await Promise.all(load);
+});
+
+test("commands that arrive in one turn leave in that order, although one takes several steps", async () => {
+  await using server = await startStandalone();
+  await using proxy = await startProxy(server);
+  using watcher = await proxy.connect();
+  using writer = await proxy.connect();
+  await watcher.pipeline(["WATCH k", "MULTI", "GET k"]);
+  await writer.call("PING");
+  const sent = (client, ...args) => new Promise((resolve) => client.socket.write(encode(args), resolve));
+  const state = () => Bun.file(`/proc/${proxy.pid}/status`).text();
+
+  proxy.signal("SIGSTOP");
+  await until(async () => /State:\sT/.test(await state()));
+  await sent(watcher, "EXEC");
+  await sent(writer, "SET", "k", "changed");
+  proxy.signal("SIGCONT");
+
+  expect([await watcher.read(), await writer.read()]).toEqual([[null], "OK"]);
 });

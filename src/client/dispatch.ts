@@ -12,6 +12,7 @@ import { BARRIER, FORWARDED, OWNS_REPLY, Request, SILENT, WRITES } from "../comm
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
 import type { Reply } from "../resp/reply.ts";
+import { runMicrotasksNext } from "../sockets/poller.ts";
 import { looksLikeHttp, policyOf, reject, rejectMalformed, vet } from "./admission.ts";
 import { countRead, noteWrite, readThroughCache, repeatHit } from "./cached-read.ts";
 import type { RequestQueue } from "./request-queue.ts";
@@ -98,6 +99,7 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
   const { session } = queue;
   const { catalog, backend } = session.proxy;
   const args = frame.arguments();
+  runMicrotasksNext();
   if (looksLikeHttp(args)) {
     if (!throttled("http", 60_000))
       log.warn({ client: session.connection.address }, "dropped an HTTP request sent to the Redis port");

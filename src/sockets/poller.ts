@@ -43,6 +43,7 @@ let epoll = -1;
 let bunsEpoll = -1;
 let waitMs = TIMER_MS;
 let restedAt = 0;
+let microtasksFirst = false;
 
 /** The epoll descriptor that watches `descriptor`, or -1 where /proc does not tell. */
 function epollOf(descriptor: number): number {
@@ -91,9 +92,17 @@ export function setInterest(descriptor: number, interest: number): void {
   control(MODIFY, descriptor, interest | EPOLLET);
 }
 
-/** Closing the descriptor takes it out of the kernel's set. */
+/** Closing the descriptor takes it out of the kernel's set. It comes back only in Bun's turn, so no event is stale. */
 export function forget(descriptor: number): void {
   polled[descriptor] = null;
+}
+
+/**
+ * Microtasks run once a turn. After this they run before the next socket is read, as in Bun's loop, so that a command
+ * which starts in one leaves ahead of those that arrived after it.
+ */
+export function runMicrotasksNext(): void {
+  microtasksFirst = true;
 }
 
 /** Returns whether Bun's loop needs a turn. */
@@ -103,6 +112,9 @@ function serve(count: number): boolean {
     const descriptor = events[at + DESCRIPTOR_AT];
     if (descriptor === bunsEpoll) bunsTurn = true;
     else polled[descriptor]?.onReady(events[at]);
+    if (!microtasksFirst) continue;
+    microtasksFirst = false;
+    drainMicrotasks();
   }
   return bunsTurn;
 }
