@@ -62,17 +62,16 @@ interface Job {
   unit: string;
 }
 
-/** Sends a request up to five times, but stops after a second. The proxy's CPU time tells its cost from the shards'. */
+/** Sends a request five times. The proxy's CPU time tells its cost from the shards'. */
 async function timeJob(proxy: Endpoint, { label, request, replyBytes, size, unit }: Job): Promise<Finding[]> {
   using connection = await Connection.open(proxy.port);
   const elapsed: number[] = [];
   const cpu: number[] = [];
-  const deadline = performance.now() + 1000;
-  do {
+  while (elapsed.length < 5) {
     const before = cpuSeconds(proxy.pids);
     elapsed.push(await milliseconds(async () => expectBytes(await connection.send(request, 1), replyBytes)));
     cpu.push((cpuSeconds(proxy.pids) - before) * 1000);
-  } while (elapsed.length < 5 && performance.now() < deadline);
+  }
   return [
     { what: `Elapsed, ${label}`, value: median(elapsed) / size, unit },
     { what: `Proxy CPU, ${label}`, value: median(cpu) / size, unit },

@@ -10,6 +10,9 @@ const STAR = 0x2a;
 const DOLLAR = 0x24;
 
 const MAX_LINE = 64 * 1024;
+const LONGEST_READ = 512 * 1024;
+/** A frame gets room for this many times the bytes that have come, so most of a long value is copied only once. */
+const TRUST = 8;
 export const MAX_COUNT = 2 ** 31 - 1;
 
 export interface RequestLimits {
@@ -57,6 +60,8 @@ export class RequestReader {
     if (this.#at === this.#end && this.#waiting === null && size < BY_REFERENCE) {
       this.#adopt(chunk.bytes, start, end);
       this.#borrowed = chunk;
+    } else if (this.#waiting === null && this.#end + size <= this.#capacity) {
+      this.#end += chunk.bytes.copy(this.#bytes, this.#end, start, end);
     } else {
       this.#waiting ??= new Queue();
       this.#waiting.push(Buffer.copyBytesFrom(chunk.bytes, start, size));
@@ -84,7 +89,7 @@ export class RequestReader {
           if (this.#needed === 0) continue;
         }
       }
-      if (this.#waiting === null || this.size < this.#needed) return false;
+      if (this.#waiting === null || this.size * TRUST < this.#needed) return false;
       this.#refill(this.#waiting);
     }
   }
@@ -119,13 +124,13 @@ export class RequestReader {
       }
       if (this.#end + chunk.length > this.#capacity) {
         // Doubling keeps a frame of many arguments linear. The margin leaves room for the chunk that ends this one.
-        const margin = Math.min(this.#waitingSize, 512 * 1024);
+        const margin = Math.min(this.#needed, LONGEST_READ);
         const grown = Buffer.allocUnsafeSlow(Math.max(2 * held, held + chunk.length, this.#needed + margin));
         this.#adopt(grown, 0, this.#bytes.copy(grown, 0, this.#at, this.#end));
         this.#capacity = grown.length;
       }
       this.#end += chunk.copy(this.#bytes, this.#end);
-    } while (this.#end - this.#at < this.#needed);
+    } while (this.#end - this.#at < this.#needed && waiting.length > 0);
     if (waiting.length === 0) this.#waiting = null;
   }
 
