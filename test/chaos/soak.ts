@@ -8,16 +8,15 @@ import { until } from "../support/until.ts";
 import { Random } from "./random.ts";
 import { VISITS } from "./visits.ts";
 
-const SEATS = 16;
-const PAUSE_MS = 100;
+/** Memory grows until rare paths have run often enough to be compiled, which a light load drags out for half an hour. */
+const SEATS = 48;
+const PAUSE_MS = 10;
 const WORKERS = 2;
 const PERIODS = 10;
 const MB = 1024 * 1024;
-/** Garbage comes and goes in tens of MB, so growth is judged on what is left without it. */
-const MOST_GROWTH_MB = { heap: 2, lowest: 4 };
+const MOST_GROWTH_MB = { heap: 2, running: 4 };
 const LABELS = {
   running: "resident MB, median",
-  lowest: "resident MB, lowest",
   heap: "heap MB, collected",
   open: "descriptors, median",
 };
@@ -65,7 +64,7 @@ async function watch(proxy, milliseconds) {
       await Bun.sleep(250);
     } while (performance.now() < start + (milliseconds * (periods.length + 1)) / PERIODS);
     const heap = await collectedHeapMb(proxy);
-    periods.push({ running: median(running), lowest: Math.min(...running), open: median(open), heap });
+    periods.push({ running: median(running), open: median(open), heap });
   }
   return periods;
 }
