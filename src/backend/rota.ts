@@ -5,7 +5,7 @@ const WINDOW_MICROS = 200_000;
 /** A run is at most this part of the last window's reads, a few milliseconds' worth, so slow reads still spread. */
 const RUN_SHARE = 1 / 64;
 /** After this many reads in a row from one client, the rest are dealt one by one, so that its own spread evenly too. */
-const MOST_OF_ONE_CLIENT = 8;
+const MOST_OF_ONE_CLIENT = 16;
 
 /** How many reads each node has had, over its weight. */
 class Ledger {

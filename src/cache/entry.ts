@@ -62,11 +62,10 @@ export class Entry implements LruItem<Entry> {
     const { query } = this;
     const { request } = query;
     if (query.database !== database || query.protocol !== protocol || request.length !== end - start) return false;
-    // Every frame begins with `*` and ends with CRLF.
-    let differs = 0;
-    for (let i = 1, last = request.length - 2; i < last; i += 2) {
-      differs |= (request[i] ^ bytes[start + i]) | (request[i + 1] ^ bytes[start + i + 1]);
-    }
+    // By words, of which the last may overlap the one before it. No frame is shorter than a word.
+    const last = request.length - 4;
+    let differs = request.readInt32LE(last) ^ bytes.readInt32LE(start + last);
+    for (let at = 0; at < last; at += 4) differs |= request.readInt32LE(at) ^ bytes.readInt32LE(start + at);
     return differs === 0;
   }
 
