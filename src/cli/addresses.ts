@@ -1,6 +1,7 @@
 // Making sure that the addresses for clients are free, before the workers listen on them.
 import { lstatSync, rmSync } from "node:fs";
 import type { Settings } from "../config/parameters.ts";
+import { IS_LINUX } from "../sockets/libc.ts";
 import { listenFailure } from "./listen-failure.ts";
 
 const IGNORING = { data() {} };
@@ -21,7 +22,7 @@ export async function requireFreePort({ bind, port }: Settings): Promise<void> {
  */
 export function claimPort({ bind, port }: Settings): Disposable | null {
   // Elsewhere there are no abstract sockets, and no shared ports either.
-  if (process.platform !== "linux") return null;
+  if (!IS_LINUX) return null;
   try {
     return Bun.listen({ unix: `\0slotless-starting-${Bun.hash(bind)}-${port}`, socket: IGNORING });
   } catch (cause) {

@@ -83,7 +83,7 @@ export class Session {
   /** With CLIENT TRACKING on, a read from a replica or the cache could be older than a push already sent. */
   tracking = false;
   /** Nothing stands between a command and plain forwarding. */
-  plain = true;
+  #plain = true;
   /** Commands that may change data and are not answered yet. */
   pendingWrites = 0;
   #writingSlots = 0;
@@ -167,12 +167,12 @@ export class Session {
   }
 
   #review(): void {
-    this.plain = this.#replyMode === "on" && this.features.every((feature) => feature.policyFor === undefined);
+    this.#plain = this.#replyMode === "on" && this.features.every((feature) => feature.policyFor === undefined);
   }
 
   /** Whether a command that needs `access` may be served from its bytes, as nothing could refuse or change it. */
   mayShortcut(access: Access): boolean {
-    return this.plain && access <= this.access && this.proxy.record.state.conflict === null;
+    return this.#plain && access <= this.access && this.proxy.record.state.conflict === null;
   }
 
   /** False when a call could overtake one in flight, so that it must wait for the client's queue to empty. */

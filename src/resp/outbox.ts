@@ -98,6 +98,7 @@ export class Outbox {
     if (reply.rest !== null) this.#appendPieces(reply.rest);
   }
 
+  /** Not recursive, since the compiler would inline it into itself all over the hot path. */
   #appendPieces(pieces: Reply[]): void {
     const unwritten = pieces.toReversed();
     for (let piece = unwritten.pop(); piece !== undefined; piece = unwritten.pop()) {
