@@ -2,7 +2,7 @@ import { afterAll, beforeAll, expect, test } from "bun:test";
 import { join } from "node:path";
 import { freePort } from "../src/cli/local/free-port.ts";
 import { connect } from "./support/connection.ts";
-import { runCli, spawnCli, spawnProxy, startProxy } from "./support/proxy.ts";
+import { run, runCli, SLOTLESS, spawnCli, spawnProxy, startProxy } from "./support/proxy.ts";
 import { startCluster, startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
@@ -81,6 +81,11 @@ test("without a backend it is a usage error", async () => {
   const { status, stderr } = await runCli([]);
   expect(status).toBe(2);
   expect(stderr).toContain("--backend");
+});
+
+test("a config file may be a descriptor that the shell has opened", async () => {
+  const command = ["sh", "-c", 'echo "prt = 1" | "$@" --config /dev/fd/7 7<&0', "sh", ...SLOTLESS];
+  expect((await run(command)).stderr).toContain("/dev/fd/7:1: prt is not a parameter");
 });
 
 test("a crashed worker is logged and replaced, on the same port", async () => {

@@ -9,7 +9,9 @@ import { until } from "./until.ts";
 export const ROOT = join(import.meta.dir, "../..");
 
 /** PROXY_BINARY runs the tests on a compiled binary instead of the source. */
-const SLOTLESS = process.env.PROXY_BINARY ? [process.env.PROXY_BINARY] : [process.execPath, join(ROOT, "src/main.ts")];
+export const SLOTLESS = process.env.PROXY_BINARY
+  ? [process.env.PROXY_BINARY]
+  : [process.execPath, join(ROOT, "src/main.ts")];
 
 /** A running program, with all that it has printed. It runs in a temporary folder of its own. */
 export class Program {
