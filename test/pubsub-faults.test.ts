@@ -166,6 +166,12 @@ test("a dead shard fails only its own channels, and gets the patterns when it is
   await dead.kill();
   using client = await subscriber(proxy, ["SUBSCRIBE b", "PSUBSCRIBE [ac]"]);
   expect((await client.send("SUBSCRIBE c a"))[0]).toMatch(/^-ERR .*shard 2.*not run/);
+  const healthy = Array.from({ length: 1200 }, (_, i) => `{b}${i}`);
+  expect(await client.send(["SUBSCRIBE", ...healthy, "a"])).toEqual([
+    expect.stringMatching(/^-ERR /),
+    expect.anything(),
+  ]);
+  expect(await proxy.call("PUBLISH", healthy[0], 0)).toBe(0);
   expect(await proxy.call("PUBLISH", "b", 1)).toBe(1);
   expect(await proxy.call("PUBLISH", "c", 2)).toBe(1);
   await client.received(2);

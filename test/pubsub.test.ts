@@ -58,6 +58,20 @@ describe.each(backends)("$name", (backend) => {
       "SUBSCRIBE",
     ));
 
+  test("so they do for a long list, with repeats", () => {
+    const names = Array.from({ length: 1700 }, (_, i) => `name:${i % 1200}`);
+    return sameBytes(["SUBSCRIBE", ...names], ["UNSUBSCRIBE", ...names.slice(100, 1250)], ["SUBSCRIBE", ...names]);
+  });
+
+  test("a client that leaves during a long SUBSCRIBE leaves no subscription", async () => {
+    using client = await pair.proxy.connect();
+    client.send("SUBSCRIBE", ...Array.from({ length: 20_000 }, (_, i) => `name:${i}`));
+    await until(async () => (await pair.proxy.call("PUBSUB", "NUMSUB", "name:0"))[1] === 1, { interval: 1 });
+    client.socket.resetAndDestroy();
+    await until(async () => (await pair.proxy.call("PUBSUB", "CHANNELS")).length === 0);
+    expect(await pair.proxy.metric("pubsub_clients")).toBe(0);
+  });
+
   test("a RESP2 subscriber may only subscribe, ping and reset", () =>
     sameBytes(
       "SUBSCRIBE a",

@@ -11,6 +11,8 @@ import { type Kind, LETTER, type Message } from "./source.ts";
 import { Subscription } from "./subscription.ts";
 
 const ALLOWED = /^([ps]?(un)?subscribe|ping|quit|reset)$/;
+/** Of a long list of names, so many go to the nodes at a time. While they answer, the worker serves its other clients. */
+const NAMES_AT_ONCE = 500;
 
 const pong = local(({ args }) => array(["pong", args[1] ?? ""]));
 const notNow = local(({ command }) =>
@@ -61,16 +63,21 @@ export class Subscriber implements Feature {
   /** All or nothing. `confirm` gets the confirmations, which must reach the client before anything pushed after it. */
   async subscribe(kind: Kind, names: string[], confirm: (confirmations: Reply[]) => void): Promise<void> {
     const added: Subscription[] = [];
-    const confirmations = names.map((name) => {
-      if (!this.#subscriptions[kind].has(name)) {
-        const subscription = new Subscription(this.#session.proxy.mapping, kind, name);
-        this.#subscriptions[kind].set(name, subscription);
-        added.push(subscription);
+    const confirmations: Reply[] = [];
+    let failure: Reply | undefined;
+    for (let at = 0; at < names.length && failure === undefined && !this.#session.closed; at += NAMES_AT_ONCE) {
+      const drawing: Promise<Reply>[] = [];
+      for (const name of names.slice(at, at + NAMES_AT_ONCE)) {
+        if (!this.#subscriptions[kind].has(name)) {
+          const subscription = new Subscription(this.#session.proxy.mapping, kind, name);
+          this.#subscriptions[kind].set(name, subscription);
+          added.push(subscription);
+          drawing.push(...this.#draw(subscription));
+        }
+        confirmations.push(this.#confirmation(kind, "subscribe", name));
       }
-      return this.#confirmation(kind, "subscribe", name);
-    });
-    const outcomes = await Promise.all(added.flatMap((subscription) => this.#draw(subscription)));
-    const failure = outcomes.find((outcome) => outcome.isError);
+      failure = (await Promise.all(drawing)).find((outcome) => outcome.isError);
+    }
     if (failure !== undefined) {
       for (const { name } of added) this.#subscriptions[kind].delete(name);
       await this.#stop(added);
@@ -115,13 +122,15 @@ export class Subscriber implements Feature {
   /** What was published before a node let go of a source is still delivered, as a standalone would have. */
   async #stop(subscriptions: Subscription[]): Promise<void> {
     const remaining = new Map<string, number>();
-    const removals: Promise<void>[] = [];
-    for (const source of subscriptions.flatMap(({ sources }) => sources)) {
-      const count = (remaining.get(source.id) ?? this.#users.get(source.id)?.size ?? 0) - 1;
-      remaining.set(source.id, count);
-      if (count === 0) removals.push(this.#feeds.remove(source));
+    for (let at = 0; at < subscriptions.length; at += NAMES_AT_ONCE) {
+      const removals: Promise<void>[] = [];
+      for (const source of subscriptions.slice(at, at + NAMES_AT_ONCE).flatMap(({ sources }) => sources)) {
+        const count = (remaining.get(source.id) ?? this.#users.get(source.id)?.size ?? 0) - 1;
+        remaining.set(source.id, count);
+        if (count === 0) removals.push(this.#feeds.remove(source));
+      }
+      await Promise.all(removals);
     }
-    await Promise.all(removals);
     for (const subscription of subscriptions) {
       for (const { id } of subscription.sources) {
         const users = this.#users.get(id);
