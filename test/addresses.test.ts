@@ -1,6 +1,7 @@
-import { afterAll, beforeAll, expect, test } from "bun:test";
+import { afterAll, beforeAll, expect, spyOn, test } from "bun:test";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
+import { requireFreePort } from "../src/cli/addresses.ts";
 import { freePort } from "../src/cli/local/free-port.ts";
 import { connect } from "./support/connection.ts";
 import { flags, ROOT, runCli, spawnProxy, startProxy } from "./support/proxy.ts";
@@ -20,6 +21,15 @@ beforeAll(async () => {
 afterAll(() => backend.stop());
 
 const connectWhenUp = (path) => until(() => connect({ path }).catch(() => undefined));
+
+test("an address that cannot be bound is not asked about its port", async () => {
+  using _listen = spyOn(Bun, "listen").mockImplementation(() => {
+    throw new Error("Failed to listen");
+  });
+  using probe = spyOn(Bun, "connect");
+  await expect(requireFreePort({ bind: "127.0.0.1", port: backend.port })).rejects.toThrow("address of this machine");
+  expect(probe).not.toHaveBeenCalled();
+});
 
 test("Unix sockets on both sides: a stale file is replaced, also after a worker's crash, and none is left", async () => {
   const path = pathOf("proxy.sock");

@@ -10,7 +10,8 @@ const STAR = 0x2a;
 const DOLLAR = 0x24;
 
 const MAX_LINE = 64 * 1024;
-const LONGEST_READ = 512 * 1024;
+/** Of Bun's sockets, and of the worker's own. */
+export const LONGEST_READ = 512 * 1024;
 /** A frame gets room for this many times the bytes that have come, so most of a long value is copied only once. */
 const TRUST = 8;
 export const MAX_COUNT = 2 ** 31 - 1;

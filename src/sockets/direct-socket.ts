@@ -1,4 +1,5 @@
 import { type Pointer, ptr } from "bun:ffi";
+import { LONGEST_READ } from "../resp/request-reader.ts";
 import { descriptorOf, IS_LINUX, libc } from "./libc.ts";
 import {
   BROKEN,
@@ -24,7 +25,7 @@ const CLOSED = -1;
 /** A socket whose last read was this long reads into the large slab. A reply that waits then pins little besides. */
 const BULKY = 16 * 1024;
 const smallSlab = new Slab(64 * 1024, BULKY);
-const largeSlab = new Slab(512 * 1024, 128 * 1024);
+const largeSlab = new Slab(LONGEST_READ, 128 * 1024);
 
 const { recv, send } = libc;
 let polling: boolean | undefined;
