@@ -3,8 +3,9 @@ import { once } from "node:events";
 import net from "node:net";
 import { encode } from "./support/connection.ts";
 import { startProxy } from "./support/proxy.ts";
-import { relayCluster, startRelay } from "./support/relay.ts";
-import { startCluster, startStandalone } from "./support/servers.ts";
+import { startRelay } from "./support/relay.ts";
+import { startRelayed } from "./support/relayed.ts";
+import { startStandalone } from "./support/servers.ts";
 import { until } from "./support/until.ts";
 
 const MB = 1024 * 1024;
@@ -149,9 +150,8 @@ test("max_buffer_memory closes the client that holds most, whichever worker has 
 });
 
 test("a slow shard pauses a mass insertion instead of filling the proxy, and no key is lost", async () => {
-  await using cluster = await startCluster();
-  await using relays = await relayCluster(cluster);
-  await using proxy = await startProxy(relays[0], { backend_timeout: 30_000 });
+  await using relayed = await startRelayed({}, { backend_timeout: 30_000 });
+  const { relays, proxy } = relayed;
   using client = await deaf(proxy);
   const count = 300_000;
   relays[1].hold();

@@ -2,7 +2,7 @@ import { afterAll, afterEach, beforeAll, describe, expect, test } from "bun:test
 import { decode } from "./support/connection.ts";
 import { FULL } from "./support/differential.ts";
 import { startProxy } from "./support/proxy.ts";
-import { relayCluster } from "./support/relay.ts";
+import { startRelayed } from "./support/relayed.ts";
 import { startCluster, startSentinels } from "./support/servers.ts";
 import { subscriber } from "./support/subscribers.ts";
 import { until } from "./support/until.ts";
@@ -195,9 +195,9 @@ test.if(FULL)("a subscription follows a Sentinel failover after a crash", async 
 });
 
 test("PUBLISH waits for a first subscriber whose link is still being opened, on any worker", async () => {
-  await using cluster = await startCluster({ shards: 1 });
-  await using relay = (await relayCluster(cluster))[0];
-  await using proxy = await startProxy(relay, { workers: 2 });
+  await using relayed = await startRelayed({ shards: 1 }, { workers: 2 });
+  const { proxy } = relayed;
+  const [relay] = relayed.relays;
   using clients = new DisposableStack();
   const connect = async () => clients.use(await proxy.connect());
   const writers = await Promise.all(upTo(8).map(connect));
@@ -216,9 +216,8 @@ test("PUBLISH waits for a first subscriber whose link is still being opened, on 
 });
 
 test("PUBLISH waits for its client's writes, and at the cap on links SUBSCRIBE is refused whole", async () => {
-  await using cluster = await startCluster();
-  const relays = await relayCluster(cluster);
-  await using proxy = await startProxy(relays[0], { max_backend_connections: 1 });
+  await using relayed = await startRelayed({}, { max_backend_connections: 1 });
+  const { relays, proxy } = relayed;
   using client = await subscriber(proxy, ["SUBSCRIBE a"]);
   using writer = await proxy.connect();
   await writer.call("SET", "b", 0);
@@ -233,5 +232,4 @@ test("PUBLISH waits for its client's writes, and at the cap on links SUBSCRIBE i
   await expect(writer.call("SUBSCRIBE", "c", "a")).rejects.toThrow("max_backend_connections");
   await expect(writer.call("PSUBSCRIBE", "*")).rejects.toThrow("max_backend_connections");
   expect(await writer.call("PUBLISH", "c", "x")).toBe(0);
-  await Promise.all(relays.map((relay) => relay.stop()));
 });
