@@ -112,12 +112,13 @@ test("a violation is told in a few lines", () => {
 
 test("the soak fails on growth or a leaked descriptor, but not on its warm-up or a spike", () => {
   const problems = (figuresAt, after = 40) => {
-    const periods = Array.from({ length: 10 }, (_, at) => ({ heap: 30, running: 120, ...figuresAt(at) }));
+    const periods = Array.from({ length: 15 }, (_, at) => ({ heap: 30, pages: 60, running: 120, ...figuresAt(at) }));
     return judge({ periods, idle: { before: 40, after } });
   };
   expect(problems((at) => ({ running: at === 8 ? 300 : 100 + 10 * Math.min(at, 4) }))).toEqual([]);
-  expect(problems((at) => ({ running: 100 + 2 * at }))).toEqual(["resident MB, median: grew by 6.0"]);
-  expect(problems((at) => ({ heap: 30 + at }))).toEqual(["heap MB, collected: grew by 3.0"]);
+  expect(problems((at) => ({ running: 100 + at }))).toEqual(["resident MB, median: grew by 5.0"]);
+  expect(problems((at) => ({ heap: 30 + at / 2 }))).toEqual(["heap MB, collected: grew by 2.5"]);
+  expect(problems((at) => ({ pages: 60 + 0.4 * at }))).toEqual(["small blocks' pages MB: grew by 2.0"]);
   expect(problems(() => ({}), 42)).toEqual(["2 descriptors leaked"]);
 });
 

@@ -13,11 +13,14 @@ const SEATS = 48;
 const PAUSE_MS = 10;
 const WORKERS = 2;
 const PERIODS = 10;
+/** These come first, and are shown but not judged. */
+const WARM_UP_PERIODS = 5;
 const MB = 1024 * 1024;
-const MOST_GROWTH_MB = { heap: 2, running: 4 };
+const MOST_GROWTH_MB = { heap: 2, pages: 1.5, running: 4 };
 const LABELS = {
   running: "resident MB, median",
   heap: "heap MB, collected",
+  pages: "small blocks' pages MB",
   open: "descriptors, median",
 };
 
@@ -33,38 +36,39 @@ function median(values) {
   return values.toSorted((a, b) => a - b)[values.length >> 1];
 }
 
-/** The first four periods are the warm-up, in which code is compiled. The last three are compared with the three before. */
+/** Of the periods after the warm-up, the later half is compared with the earlier. */
 export function judge({ periods, idle }) {
   const problems = [];
   for (const [field, limit] of Object.entries(MOST_GROWTH_MB)) {
-    const values = periods.map((period) => period[field]);
-    const growth = median(values.slice(-3)) - median(values.slice(-6, -3));
+    const values = periods.slice(WARM_UP_PERIODS).map((period) => period[field]);
+    const growth = median(values.slice(PERIODS / 2)) - median(values.slice(0, PERIODS / 2));
     if (growth > limit) problems.push(`${LABELS[field]}: grew by ${growth.toFixed(1)}`);
   }
   if (idle.after > idle.before) problems.push(`${idle.after - idle.before} descriptors leaked`);
   return problems;
 }
 
-async function collectedHeapMb(proxy) {
+async function collectedMb(proxy) {
   proxy.stdout = "";
   proxy.signal("SIGUSR2");
   await until(() => proxy.stdout.split("\n").length > WORKERS + 1);
-  return proxy.stdout.split("\n").reduce((sum, bytes) => sum + Number(bytes), 0) / MB;
+  const threads = Bun.JSONL.parse(proxy.stdout);
+  const total = (field) => threads.reduce((sum, thread) => sum + thread[field], 0) / MB;
+  return { heap: total("heap"), pages: total("pages") };
 }
 
 /** Samples a proxy under load, and gives the figures of each period. */
 async function watch(proxy, milliseconds) {
   const start = performance.now();
   const periods = [];
-  while (periods.length < PERIODS) {
+  while (periods.length < WARM_UP_PERIODS + PERIODS) {
     const [running, open] = [[], []];
     do {
       running.push(residentMb(proxy));
       open.push(descriptors(proxy));
       await Bun.sleep(250);
     } while (performance.now() < start + (milliseconds * (periods.length + 1)) / PERIODS);
-    const heap = await collectedHeapMb(proxy);
-    periods.push({ running: median(running), open: median(open), heap });
+    periods.push({ running: median(running), open: median(open), ...(await collectedMb(proxy)) });
   }
   return periods;
 }
@@ -117,7 +121,7 @@ export async function soak({ seed, seconds }) {
   const periods = await underVisits(proxies, seed, Promise.all(proxies.map((proxy) => watch(proxy, 1000 * seconds))));
   const after = await Promise.all(proxies.map(idleDescriptors));
 
-  console.log(`seed ${seed}: ${seconds} s in ${PERIODS} periods`);
+  console.log(`seed ${seed}: ${seconds} s in ${PERIODS} periods, after ${WARM_UP_PERIODS} to warm up`);
   let passed = true;
   for (const [at, proxy] of proxies.entries()) {
     const problems = judge({ periods: periods[at], idle: { before: before[at], after: after[at] } });
