@@ -1,4 +1,4 @@
-// The engine drops compiled code that seems unused, and in a busy proxy compiles it again, hundreds of times a minute.
+// The engine drops compiled code that seems unused, and in a busy proxy compiles it again, over and over.
 // Each round leaves the allocator with more half-empty pages, so the resident size keeps rising. An option ends that,
 // but the engine reads its options only from the environment, and before any script runs.
 import { dlopen } from "bun:ffi";
