@@ -68,8 +68,9 @@ describe.each(backends)("$name", (backend) => {
     client.send("SUBSCRIBE", ...Array.from({ length: 20_000 }, (_, i) => `name:${i}`));
     await until(async () => (await pair.proxy.call("PUBSUB", "NUMSUB", "name:0"))[1] === 1, { interval: 1 });
     client.socket.resetAndDestroy();
+    await until(async () => (await pair.proxy.metric("pubsub_clients")) === 0);
     await until(async () => (await pair.proxy.call("PUBSUB", "CHANNELS")).length === 0);
-    expect(await pair.proxy.metric("pubsub_clients")).toBe(0);
+    expect(await pair.proxy.call("PUBLISH", "name:19999", "x")).toBe(0);
   });
 
   test("a RESP2 subscriber may only subscribe, ping and reset", () =>
