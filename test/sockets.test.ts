@@ -116,10 +116,8 @@ test("commands that arrive in one turn leave in that order, although one takes s
   await watcher.pipeline(["WATCH k", "MULTI", "GET k"]);
   await writer.call("PING");
   const sent = (client, ...args) => new Promise((resolve) => client.socket.write(encode(args), resolve));
-  const state = () => Bun.file(`/proc/${proxy.pid}/status`).text();
 
-  proxy.signal("SIGSTOP");
-  await until(async () => /State:\sT/.test(await state()));
+  await proxy.freeze();
   await sent(watcher, "EXEC");
   await sent(writer, "SET", "k", "changed");
   proxy.signal("SIGCONT");
