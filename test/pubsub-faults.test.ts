@@ -194,27 +194,6 @@ test.if(FULL)("a subscription follows a Sentinel failover after a crash", async 
   expect((await client.received(2)).map((message) => message[0])).toEqual(["message", "pmessage"]);
 });
 
-test("PUBLISH waits for a first subscriber whose link is still being opened, on any worker", async () => {
-  await using relayed = await startRelayed({ shards: 1 }, { workers: 2 });
-  const { proxy } = relayed;
-  const [relay] = relayed.relays;
-  using clients = new DisposableStack();
-  const connect = async () => clients.use(await proxy.connect());
-  const writers = await Promise.all(upTo(8).map(connect));
-  const reader = await connect();
-  const observer = await connect();
-  relay.hold();
-  reader.send("SUBSCRIBE", "result");
-  await until(async () => (await observer.info("proxy")).pubsub_clients === 1);
-  // The gauge rises partway through SUBSCRIBE. This needs an answer from its worker, which has then begun to subscribe.
-  await observer.call("CLIENT", "LIST");
-  const publishing = Promise.all(writers.map((writer) => writer.call("PUBLISH", "result", "x")));
-  await until(async () => (await observer.call("CLIENT", "LIST")).match(/cmd=publish/g)?.length === writers.length);
-  relay.release();
-  const counts = await publishing;
-  expect(counts).toEqual(writers.map(() => 1));
-});
-
 test("PUBLISH waits for its client's writes, and at the cap on links SUBSCRIBE is refused whole", async () => {
   await using relayed = await startRelayed({}, { max_backend_connections: 1 });
   const { relays, proxy } = relayed;

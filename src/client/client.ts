@@ -16,6 +16,7 @@ import type { Socket, SocketOwner } from "../sockets/socket.ts";
 import { noteForwardedWrite } from "./cached-read.ts";
 import { dispatch } from "./dispatch.ts";
 import { InFlight } from "./in-flight.ts";
+import { LookAhead } from "./look-ahead.ts";
 import type { RequestQueue } from "./request-queue.ts";
 
 const MINUS = 0x2d;
@@ -61,6 +62,8 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   readonly #outbox = new Outbox(this);
   readonly #inFlight: InFlight;
   #stall: Stall = Stall.none;
+  /** For a subscriber, from when a command of its has to wait until none does. */
+  #lookAhead: LookAhead | null = null;
   #paused = false;
   /** No more input will be taken: the peer sent FIN, or the proxy is closing the connection. */
   #inputClosed = false;
@@ -89,13 +92,22 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     return this.#outbox.size + this.#inFlight.parkedBytes;
   }
 
+  get commandEnd(): number {
+    return this.#reader.frameEnd;
+  }
+
+  get inputEnd(): number {
+    return this.#reader.received;
+  }
+
   onData(chunk: Chunk, start: number, end: number): void {
     if (this.#inputClosed) return;
     this.active = true;
     this.#counters.add(Count.input_bytes_total, end - start);
     this.#reader.push(chunk, start, end);
+    this.#lookAhead?.onData(chunk, start, end);
     if (this.#stall === Stall.none) this.#pump();
-    else this.#regulate();
+    else this.#onInputWaiting();
     if (this.#reader.size === 0) return;
     this.#reader.keepRest();
     if (this.#reader.size > this.session.proxy.settings.max_client_input) this.evict("max_client_input");
@@ -143,6 +155,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     const reader = this.#reader;
     const { session } = this;
     this.#inFlight.endPipeline();
+    this.#lookAhead?.onServed(reader.position);
     while (this.#stall === Stall.none) {
       if (this.#inFlight.full) this.#stall = Stall.window;
       else if (this.#outbox.size > OUTPUT_HIGH_WATER) this.#stall = Stall.output;
@@ -150,8 +163,21 @@ export class Client implements Connection, RequestQueue, SocketOwner {
       else if (dispatch(this, frame)) reader.consume();
       else if (this.#stall === Stall.none) this.#awaitEmptyQueue();
     }
-    if (this.#paused || this.#stall !== Stall.none) this.#regulate();
+    if (this.#stall !== Stall.none) this.#onInputWaiting();
+    else if (this.#paused || this.#lookAhead !== null) this.#onInputServed();
     if (this.#inputClosed) this.#closeIfDone();
+  }
+
+  #onInputWaiting(): void {
+    this.#regulate();
+    if (this.#reader.size === 0 || !this.session.listens) return;
+    this.#lookAhead ??= new LookAhead(this.session.proxy, this.#reader, this.#limits);
+  }
+
+  #onInputServed(): void {
+    this.#regulate();
+    this.#lookAhead?.close();
+    this.#lookAhead = null;
   }
 
   #awaitEmptyQueue(): void {
@@ -189,7 +215,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     });
   }
 
-  waitFor(preparation: Promise<void>): void {
+  waitFor(preparation: Promise<unknown>): void {
     this.#stall = Stall.preparing;
     preparation.finally(() => this.#resume());
   }
@@ -304,6 +330,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#counters.add(Count.connected_clients, -1);
     this.#inputClosed = true;
     this.#reader.clear();
+    this.#lookAhead?.close();
     this.#outbox.close();
     this.#inFlight.abandon();
     session.dropFeatures();

@@ -124,6 +124,11 @@ function interpret(queue: RequestQueue, frame: Frame, known: boolean): boolean {
   if (objection !== null) return answerNow(queue, frame, command.id, reject(session, objection, command));
 
   const policy = policyOf(invocation);
+  const awaited = policy.waitsFor?.(invocation);
+  if (awaited) {
+    queue.waitFor(awaited);
+    return false;
+  }
   let plan: Plan | null | undefined;
   try {
     const answer = policy.answer?.(invocation);

@@ -7,6 +7,7 @@ import { clientSockets } from "../metrics/sockets.ts";
 import { MAX_COUNT, type RequestLimits } from "../resp/request-reader.ts";
 import { DirectSocket } from "../sockets/direct-socket.ts";
 import { descriptorOf, IS_LINUX, libc } from "../sockets/libc.ts";
+import { showPulse } from "../sockets/poller.ts";
 import { leaveWithBun, type SocketOwner, toOwner } from "../sockets/socket.ts";
 import { Client } from "./client.ts";
 
@@ -64,6 +65,7 @@ export class Listener {
     const where = fd === undefined ? { hostname, port, reusePort: true } : { fd };
     const listener = Bun.listen({ ...where, tls, socket, allowHalfOpen: true } as TCPSocketListenOptions<Accepted>);
     if (IS_LINUX) libc.listen(descriptorOf(listener), BACKLOG);
+    if (this.#proxy.settings.workers > 1) showPulse(descriptorOf(listener));
     this.#tcp?.stop(false);
     this.#tcp = listener;
     // A Unix socket cannot be shared between threads.

@@ -9,5 +9,5 @@ export interface RequestQueue {
   /** A reply that needs no place in the queue, as that is empty. It must be small enough to be copied. */
   answerWhileIdle(commandId: number, reply: Buffer): void;
   /** Dispatches nothing until the promise settles. */
-  waitFor(preparation: Promise<void>): void;
+  waitFor(preparation: Promise<unknown>): void;
 }

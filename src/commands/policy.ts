@@ -39,6 +39,8 @@ export interface Policy {
   /** Only for a command of the proxy's own. */
   arity?: number;
 
+  /** What the command must wait for before it starts. It is then asked again. The client's earlier commands go on. */
+  waitsFor?(invocation: Invocation): Promise<unknown> | null;
   /** Answers at once, without waiting for the client's earlier commands. The reply still waits its turn. */
   answer?(invocation: Invocation): Reply | null;
   /** Pipelined with the client's other commands. */

@@ -17,6 +17,9 @@ export interface Connection {
   readonly localAddress: string;
   readonly inputSize: number;
   readonly outputSize: number;
+  /** Counted in bytes from the connection's start: where the command that is being dispatched ends, and all input so far. */
+  readonly commandEnd: number;
+  readonly inputEnd: number;
   answer(request: Request, reply: Reply): void;
   /** Writes between two replies, now, even while a command is waiting. */
   push(message: Reply): void;

@@ -11,6 +11,10 @@ export class Queue<Item> {
     return this.#items[this.#head];
   }
 
+  *[Symbol.iterator](): Iterator<Item> {
+    yield* this.#items.slice(this.#head) as Item[];
+  }
+
   push(item: Item): void {
     this.#items.push(item);
   }

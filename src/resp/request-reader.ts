@@ -44,6 +44,7 @@ export class RequestReader {
   #next = 0;
   #waiting: Queue<Buffer> | null = null;
   #waitingSize = 0;
+  #received = 0;
 
   /** Of the unfinished frame: bytes checked so far, arguments still to come, and the size at which to look again. */
   #checked = 0;
@@ -54,9 +55,33 @@ export class RequestReader {
     return this.#end - this.#at + this.#waitingSize;
   }
 
+  /** How many bytes came before the unread ones. */
+  get position(): number {
+    return this.#received - this.size;
+  }
+
+  /** The position after the frame that `peek` last gave. */
+  get frameEnd(): number {
+    return this.position + this.#next - this.#at;
+  }
+
+  /** All the bytes that were ever pushed. */
+  get received(): number {
+    return this.#received;
+  }
+
+  /** Another reader at the same position, with bytes of its own. */
+  copy(): RequestReader {
+    const copy = new RequestReader();
+    copy.#adopt(Buffer.concat([this.#bytes.subarray(this.#at, this.#end), ...(this.#waiting ?? [])]), 0, this.size);
+    copy.#received = this.#received;
+    return copy;
+  }
+
   /** It may only borrow the bytes: call `keepRest` before the chunk is used again. */
   push(chunk: Chunk, start: number, end: number): void {
     const size = end - start;
+    this.#received += size;
     // A longer request would be written from where it lies, by an outbox that holds no chunk.
     if (this.#at === this.#end && this.#waiting === null && size < BY_REFERENCE) {
       this.#adopt(chunk.bytes, start, end);

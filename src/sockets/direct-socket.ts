@@ -1,6 +1,6 @@
 import { type Pointer, ptr } from "bun:ffi";
 import { LONGEST_READ } from "../resp/request-reader.ts";
-import { descriptorOf, IS_LINUX, libc } from "./libc.ts";
+import { descriptorOf, libc } from "./libc.ts";
 import {
   BROKEN,
   forget,
@@ -28,7 +28,6 @@ const smallSlab = new Slab(64 * 1024, BULKY);
 const largeSlab = new Slab(LONGEST_READ, 128 * 1024);
 
 const { recv, send } = libc;
-let polling: boolean | undefined;
 
 /** The kernel knows nothing of a buffer's end, or that it has been freed. */
 function addressIn(bytes: Buffer, offset: number, length: number): Buffer | Pointer {
@@ -55,9 +54,7 @@ export class DirectSocket implements Socket, Polled {
 
   /** Call it in `open`, with the socket's options set. Where Bun must go on serving the socket, that is returned. */
   static takeOver(socket: Bun.Socket<SocketOwner | undefined>, owner: SocketOwner): Socket {
-    // The loop never ends, and a command on the main thread must.
-    polling ??= IS_LINUX && !Bun.isMainThread && startPolling(descriptorOf(socket));
-    const descriptor = polling ? libc.dup(descriptorOf(socket)) : CLOSED;
+    const descriptor = startPolling(descriptorOf(socket)) ? libc.dup(descriptorOf(socket)) : CLOSED;
     if (descriptor === CLOSED) return leaveWithBun(socket, owner);
     const direct = new DirectSocket(descriptor, owner);
     if (!watch(descriptor, direct)) {

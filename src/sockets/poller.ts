@@ -4,7 +4,8 @@
 import { drainMicrotasks } from "bun:jsc";
 import { readdirSync, readFileSync, readlinkSync } from "node:fs";
 import { beginTurn, finishTurn, turnMillis } from "../resp/turn.ts";
-import { libc } from "./libc.ts";
+import { IS_LINUX, libc } from "./libc.ts";
+import { Pulse } from "./pulse.ts";
 
 const EPOLLIN = 0x1;
 /** Each change is reported once. Otherwise the kernel looks at every socket that was ready a second time. */
@@ -29,7 +30,8 @@ const CLOSE_ON_EXEC = 0x80000;
 const [EVENT_WORDS, DESCRIPTOR_AT] = process.arch === "x64" ? [3, 1] : [4, 2];
 
 const { epoll_wait } = libc;
-const events = new Int32Array(MOST_EVENTS * EVENT_WORDS);
+export const pulse = new Pulse(MOST_EVENTS * EVENT_WORDS);
+const { events } = pulse;
 const wanted = new Int32Array(EVENT_WORDS);
 
 export interface Polled {
@@ -39,6 +41,9 @@ export interface Polled {
 
 /** By descriptor. */
 const polled: (Polled | null)[] = [];
+let polling: boolean | undefined;
+/** Other workers follow its pulse. */
+let followed = false;
 let epoll = -1;
 let bunsEpoll = -1;
 let waitMs = TIMER_MS;
@@ -66,14 +71,27 @@ function control(operation: number, descriptor: number, interest: number): boole
   return libc.epoll_ctl(epoll, operation, descriptor, wanted) === 0;
 }
 
-/** Takes over this thread's waiting. `sample` is any descriptor that Bun watches. Returns false if it cannot. */
+/** Takes over this thread's waiting, once. `sample` is any descriptor that Bun watches. Returns false if it cannot. */
 export function startPolling(sample: number): boolean {
+  // The loop never ends, and a command on the main thread must.
+  polling ??= IS_LINUX && !Bun.isMainThread && takeOverWaiting(sample);
+  return polling;
+}
+
+/** For a worker among several. It needs the loop even where Bun serves all its sockets. */
+export function showPulse(sample: number): void {
+  followed = startPolling(sample);
+  if (followed) pulse.onStart(epoll);
+}
+
+function takeOverWaiting(sample: number): boolean {
   bunsEpoll = epollOf(sample);
   epoll = bunsEpoll < 0 ? -1 : libc.epoll_create1(CLOSE_ON_EXEC);
   if (epoll < 0 || !control(ADD, bunsEpoll, EPOLLIN)) return false;
   // Descriptors belong to the process, and the clients of a worker that crashed would wait for ever.
   process.on("exit", () => {
     for (const item of polled) item?.close();
+    pulse.onEnd();
     libc.close(epoll);
   });
   setImmediate(run);
@@ -131,7 +149,9 @@ function run(): void {
   const until = now + TIMER_MS;
   let outputLeft = settle();
   for (let bunsTurn = false; !bunsTurn; ) {
+    if (followed) pulse.beforeWait();
     const count = epoll_wait(epoll, events, MOST_EVENTS, outputLeft ? 0 : waitMs);
+    if (count <= 0) pulse.onEmptyWait();
     waitMs = count === 0 && !outputLeft ? Math.min(waitMs + 1, IDLE_TIMER_MS) : TIMER_MS;
     beginTurn();
     now = turnMillis();

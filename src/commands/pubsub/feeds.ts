@@ -3,13 +3,11 @@ import type { Node } from "../../backend/node.ts";
 import { OK } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { ProxyContext } from "../proxy-context.ts";
-import { arrivalsOf } from "./arrivals.ts";
 import { Feed, type FeedOwner } from "./feed.ts";
 import { type Handover, type Handovers, handoversOf } from "./handovers.ts";
 import { isNotification } from "./notifications.ts";
 import { Overlap } from "./overlap.ts";
 import { EVERYWHERE, type Message, type Source } from "./source.ts";
-import { tallyOf } from "./tally.ts";
 
 const FIRST_RETRY_MS = 10;
 export const LAST_RETRY_MS = 100;
@@ -42,11 +40,7 @@ export class Feeds implements FeedOwner {
     const { backend } = this.#proxy;
     this.#sources.set(source.id, source);
     const attempt = (node: Node): Promise<Reply> => this.#addOn(node, source);
-    if (source.slot !== EVERYWHERE) {
-      const isFirst = !tallyOf(this.#proxy).has(backend.ownerOf(source.slot)?.shard.index ?? 0, source);
-      const subscribing = backend.persist(source.slot, attempt);
-      return isFirst ? arrivalsOf(this.#proxy).announce(source.name, subscribing) : subscribing;
-    }
+    if (source.slot !== EVERYWHERE) return backend.persist(source.slot, attempt);
     // A shard that is down publishes nothing, and gets the subscription when it is back.
     const up = this.#homesOf(source).filter((node) => node.downSince === 0);
     const outcomes = await Promise.all(up.map(attempt));

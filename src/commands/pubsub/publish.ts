@@ -32,11 +32,11 @@ function isUp({ backend }: ProxyContext, slot: number): boolean {
   return backend.ownerOf(slot)?.downSince === 0;
 }
 
-function subscribersAreInPlace(proxy: ProxyContext, slot: number, channel: string): boolean {
-  return isUp(proxy, slot) && handoversOf(proxy).settlingMs(slot) === 0 && !arrivalsOf(proxy).expects(channel);
+function subscribersAreInPlace(proxy: ProxyContext, slot: number): boolean {
+  return isUp(proxy, slot) && handoversOf(proxy).settlingMs(slot) === 0;
 }
 
-async function waitForSubscribers(proxy: ProxyContext, slot: number, channel: string): Promise<void> {
+async function waitForSubscribers(proxy: ProxyContext, slot: number): Promise<void> {
   if (!isUp(proxy, slot)) {
     // The router would send it the moment that the shard is back, ahead of every subscriber.
     orThrow(await proxy.backend.persist(slot, async () => OK));
@@ -44,7 +44,6 @@ async function waitForSubscribers(proxy: ProxyContext, slot: number, channel: st
   }
   const settlingMs = handoversOf(proxy).settlingMs(slot);
   if (settlingMs > 0) await Bun.sleep(settlingMs);
-  await arrivalsOf(proxy).arrived(channel);
 }
 
 /** To the channel's owner, which is the one node that has all its subscribers. */
@@ -53,16 +52,17 @@ export function publishing(kind: Kind, note: string): Policy {
     class: "exact",
     note,
     access: Access.write,
+    waitsFor: ({ proxy, session, args }) => arrivalsOf(proxy).aheadOf(session.connection, args[1]),
     plan: (invocation) => {
-      const { session, proxy, args } = invocation;
+      const { session, proxy } = invocation;
       // A message often announces the writes before it, and those may be on their way to another shard.
       if (session.pendingWrites > 0 && proxy.facts.cluster) return null;
       const plan = planOf(kind, invocation);
-      return subscribersAreInPlace(proxy, plan.parts[0].slot, args[1]) ? plan : null;
+      return subscribersAreInPlace(proxy, plan.parts[0].slot) ? plan : null;
     },
     run: async (invocation) => {
       const plan = planOf(kind, invocation);
-      await waitForSubscribers(invocation.proxy, plan.parts[0].slot, invocation.args[1]);
+      await waitForSubscribers(invocation.proxy, plan.parts[0].slot);
       return new Promise<Reply>((resolve) => sendPlan(invocation, plan, resolve));
     },
     planInTransaction: (invocation) => planOf(kind, invocation),

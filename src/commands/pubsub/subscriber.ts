@@ -5,6 +5,7 @@ import type { Reply } from "../../resp/reply.ts";
 import type { Invocation } from "../invocation.ts";
 import { local, type Policy } from "../policy.ts";
 import type { Feature, Session } from "../session.ts";
+import { arrivalsOf } from "./arrivals.ts";
 import { Feeds } from "./feeds.ts";
 import { inUserForm, isNotification } from "./notifications.ts";
 import { type Kind, LETTER, type Message } from "./source.ts";
@@ -12,7 +13,7 @@ import { Subscription } from "./subscription.ts";
 
 const ALLOWED = /^([ps]?(un)?subscribe|ping|quit|reset)$/;
 /** Of a long list of names, so many go to the nodes at a time. While they answer, the worker serves its other clients. */
-const NAMES_AT_ONCE = 500;
+export const NAMES_AT_ONCE = 500;
 
 const pong = local(({ args }) => array(["pong", args[1] ?? ""]));
 const notNow = local(({ command }) =>
@@ -66,8 +67,10 @@ export class Subscriber implements Feature {
     const confirmations: Reply[] = [];
     let failure: Reply | undefined;
     for (let at = 0; at < names.length && failure === undefined && !this.#session.closed; at += NAMES_AT_ONCE) {
+      const slice = names.slice(at, at + NAMES_AT_ONCE);
+      using _arriving = arrivalsOf(this.#session.proxy).announce(kind, slice);
       const drawing: Promise<Reply>[] = [];
-      for (const name of names.slice(at, at + NAMES_AT_ONCE)) {
+      for (const name of slice) {
         if (!this.#subscriptions[kind].has(name)) {
           const subscription = new Subscription(this.#session.proxy.mapping, kind, name);
           this.#subscriptions[kind].set(name, subscription);

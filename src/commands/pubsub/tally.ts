@@ -40,11 +40,6 @@ class Tally {
     started.askWorkers(workerIndex);
   }
 
-  /** Whether any of this worker's clients has it there. */
-  has(shardIndex: number, source: Source): boolean {
-    return this.#own.has(nameOf(shardIndex, source));
-  }
-
   count(shardIndex: number, source: Source, change: 1 | -1): void {
     if (source.internal) return;
     if (source.kind !== "pattern")

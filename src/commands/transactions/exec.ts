@@ -110,6 +110,13 @@ export const exec: Policy = {
   note: "across slots it runs as one transaction for each slot, and is refused under WATCH",
   access: Access.read,
   writes: true,
+  waitsFor({ session }) {
+    for (const { invocation, policy } of session.find(Transaction)?.queued ?? []) {
+      const awaited = policy.waitsFor?.(invocation);
+      if (awaited) return awaited;
+    }
+    return null;
+  },
   answer(invocation) {
     const transaction = invocation.session.find(Transaction);
     invocation.written = [];
