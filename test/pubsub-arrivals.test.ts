@@ -1,16 +1,19 @@
 // A client that does not wait for its subscription to be confirmed, as Celery does not.
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "bun:test";
+import { Sandbox } from "../src/cli/local/sandbox.ts";
+import { makeCertificates } from "./support/certificates.ts";
 import { encode, words } from "./support/connection.ts";
+import { tlsClient } from "./support/operator.ts";
 import { startProxy } from "./support/proxy.ts";
 import { startRelayed } from "./support/relayed.ts";
-import { startCluster } from "./support/servers.ts";
+import { startStandalone } from "./support/servers.ts";
 import { subscriber, tap } from "./support/subscribers.ts";
 import { until } from "./support/until.ts";
 
 /** A channel or key on each of the three shards. */
 const [FIRST, SECOND, THIRD] = ["b", "c", "a"];
-/** With this a PUBLISH would wait for 20 seconds, which no test reaches on a busy machine. */
-const PATIENT = { backend_timeout: "100s" };
+/** With this a command waits for longer than a test may take, so one that waits wrongly fails it. */
+const PATIENT = { backend_timeout: "300s" };
 /** Time for a PUBLISH that wrongly does not wait to run. */
 const HELD_MS = 100;
 
@@ -50,7 +53,7 @@ describe.each([1, 2])("with %d workers", (workers) => {
     return replies;
   }
 
-  async function connectWriters(stack) {
+  async function connectClients(stack) {
     return Promise.all(Array.from({ length: 6 }, async () => stack.use(await proxy.connect())));
   }
 
@@ -71,7 +74,7 @@ describe.each([1, 2])("with %d workers", (workers) => {
     ],
   ])("%s waits for a %s that is queued behind others", async (_, subscribe, commands, reply) => {
     using stack = new DisposableStack();
-    const writers = await connectWriters(stack);
+    const writers = await connectClients(stack);
     using client = await stuckSubscriber(`UNSUBSCRIBE ${FIRST}`, "PING", "PSUBSCRIBE other*", `${subscribe} ${SECOND}`);
     expect(await lastReplies(writers, commands)).toEqual(writers.map(() => reply));
     expect(await client.received(writers.length)).toHaveLength(writers.length);
@@ -79,10 +82,52 @@ describe.each([1, 2])("with %d workers", (workers) => {
 
   test("PUBLISH waits for a subscriber that is not the channel's first", async () => {
     using stack = new DisposableStack();
-    const writers = await connectWriters(stack);
+    const writers = await connectClients(stack);
     using _earlier = await subscriber(proxy, [`SUBSCRIBE ${SECOND}`]);
     using _later = await stuckSubscriber(`SUBSCRIBE ${SECOND}`);
     expect(await lastReplies(writers, [`PUBLISH ${SECOND} x`])).toEqual(writers.map(() => 2));
+  });
+
+  test.each([`GET ${SECOND}`, `MGET ${THIRD} ${SECOND}`])(
+    "%s waits for that channel's subscriber, which then hears any proxy",
+    async (read) => {
+      using stack = new DisposableStack();
+      const readers = await connectClients(stack);
+      using _client = await stuckSubscriber(`SUBSCRIBE ${SECOND}`);
+      const owner = relayed.cluster.primaries[1];
+      const readThenPublish = async (reader) => {
+        await reader.pipeline([read]);
+        return owner.call("PUBLISH", SECOND, "x");
+      };
+      const counts = Promise.all(readers.map(readThenPublish));
+      await Bun.sleep(HELD_MS);
+      relays[0].release();
+      expect(await counts).toEqual(readers.map(() => 1));
+    },
+  );
+
+  test("other channels and keys do not wait, nor a client for its own later SUBSCRIBE", async () => {
+    const names = Array.from({ length: 400 }, (_, i) => `{${SECOND}}${i}`);
+    using _client = await stuckSubscriber(["SUBSCRIBE", ...names]);
+    using other = await tap(proxy, { protocol: 3 });
+    const frames = await other.send(
+      `SUBSCRIBE {${THIRD}}1`,
+      `PUBLISH ${THIRD} x`,
+      `GET ${THIRD}`,
+      `SUBSCRIBE ${THIRD}`,
+    );
+    expect(frames[1]).toBe(":0\r\n");
+    expect(await proxy.call("PUBSUB", "NUMSUB", THIRD, names[0])).toEqual([THIRD, 1, names[0], 0]);
+  });
+
+  test("a client that hangs up behind its waiting PUBLISH still publishes", async () => {
+    using client = await stuckSubscriber(`SUBSCRIBE ${SECOND}`);
+    using writer = await proxy.connect();
+    writer.socket.end(bytesOf([`PUBLISH ${SECOND} 1`, `PUBLISH ${SECOND} 2`]));
+    await Bun.sleep(HELD_MS);
+    relays[0].release();
+    expect(await writer.closed).toBe(":1\r\n:1\r\n");
+    expect((await client.received(2)).map((message) => message[2])).toEqual(["1", "2"]);
   });
 
   test.each([`SUBSCRIBE ${FIRST}`, `PSUBSCRIBE ${FIRST}*`])(
@@ -116,9 +161,7 @@ test("a subscription that stays stuck does not hold its channel's publishers for
   expect(await proxy.call("PUBLISH", SECOND, "x")).toBe(0);
 });
 
-test("PUBLISH waits for a SUBSCRIBE that a busy worker has not read yet", async () => {
-  await using cluster = await startCluster();
-  await using proxy = await startProxy(cluster, { ...PATIENT, workers: 2 });
+async function expectUnreadSubscribersToHear(proxy) {
   const chore = ["DEL", ...Array.from({ length: 3000 }, (_, i) => i)];
   for (let round = 0; round < 20; round++) {
     using stack = new DisposableStack();
@@ -131,4 +174,20 @@ test("PUBLISH waits for a SUBSCRIBE that a busy worker has not read yet", async 
     expect(await writer.call("PUBLISH", round, "x")).toBe(subscribers.length);
     await working;
   }
+}
+
+test("PUBLISH waits for a SUBSCRIBE that a busy worker has not read yet", async () => {
+  await using server = await startStandalone();
+  await using proxy = await startProxy(server, { ...PATIENT, workers: 2 });
+  await expectUnreadSubscribersToHear(proxy);
+});
+
+test("so it does where every socket has TLS", async () => {
+  await using sandbox = new Sandbox();
+  const tls = await makeCertificates(sandbox.folder);
+  await using server = await startStandalone({ tls });
+  const files = { tls_cert_file: tls.cert, tls_key_file: tls.key, backend_tls_ca_file: tls.ca };
+  const login = { tls: await tlsClient({ ca: tls.ca }) };
+  await using proxy = await startProxy(server, { ...PATIENT, ...files, workers: 2 }, { login });
+  await expectUnreadSubscribersToHear(proxy);
 });

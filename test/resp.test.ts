@@ -96,6 +96,32 @@ test("requests are the same however they are cut, and however many chunks wait",
   );
 });
 
+test("a copy of a reader gives the frames that are left, at the same positions", () => {
+  const take = (reader, most = Number.POSITIVE_INFINITY, frame = new Frame()) => {
+    const taken = [];
+    for (; taken.length < most && reader.peek(frame, LIMITS); reader.consume())
+      taken.push([frame.arguments(), reader.frameEnd]);
+    return taken;
+  };
+  const check = (all, sizes, served) => {
+    const reader = new RequestReader();
+    for (const chunk of chunks(all.map(frameOf).join(""), sizes)) reader.push(new Chunk(chunk), 0, chunk.length);
+    take(reader, served);
+    const left = all
+      .map((args, at) => [
+        args,
+        all
+          .slice(0, at + 1)
+          .map(frameOf)
+          .join("").length,
+      ])
+      .slice(served);
+    expect(take(reader.copy())).toEqual(left);
+    expect(take(reader)).toEqual(left);
+  };
+  fc.assert(fc.property(commands, cuts, fc.nat(4), check), SEEDED);
+});
+
 test("damaged requests give the same frames and error for every cut, and only well-formed frames", () => {
   fc.assert(
     fc.property(damaged(commands.map((all) => all.map(frameOf).join(""))), cuts, (input, sizes) => {

@@ -1,4 +1,5 @@
-// From a parsed frame to a request on its way. Returning false leaves the frame unread until the client's queue empties.
+// From a parsed frame to a request on its way. Returning false leaves the frame unread until the client's queue empties,
+// or what it was told to wait for has come.
 import { NO_SLOT } from "../backend/call.ts";
 import { mayWake } from "../commands/blocking/presence.ts";
 import { followWaiters } from "../commands/blocking/waking.ts";
@@ -8,6 +9,7 @@ import { perform, replyFor, sendPlan } from "../commands/execute.ts";
 import { Invocation } from "../commands/invocation.ts";
 import { Gather } from "../commands/mget/gather.ts";
 import type { Plan } from "../commands/policy.ts";
+import { arrivalsOf, hasArrivals } from "../commands/pubsub/arrivals.ts";
 import { BARRIER, FORWARDED, OWNS_REPLY, Request, SILENT, WRITES } from "../commands/request.ts";
 import { log, throttled } from "../metrics/log.ts";
 import type { Frame } from "../resp/frame.ts";
@@ -22,6 +24,7 @@ export function dispatch(queue: RequestQueue, frame: Frame): boolean {
   const { catalog, record, settings } = session.proxy;
   if (settings.query_cache_enabled && repeatHit(queue, frame)) return true;
   const command = catalog.find(frame);
+  if (hasArrivals(session.proxy) && readsTooEarly(queue, command, frame)) return false;
   const { count } = frame;
   if (command !== null && count >= command.minArguments && session.mayShortcut(command.access)) {
     if (count <= command.directUpTo) {
@@ -31,6 +34,14 @@ export function dispatch(queue: RequestQueue, frame: Frame): boolean {
     }
   }
   return interpret(queue, frame, command !== null);
+}
+
+function readsTooEarly(queue: RequestQueue, command: Command | null, frame: Frame): boolean {
+  if (command?.name !== "get" && command?.name !== "mget") return false;
+  const { proxy, connection } = queue.session;
+  const awaited = arrivalsOf(proxy).beforeReading(connection, frame);
+  if (awaited !== null) queue.waitFor(awaited);
+  return awaited !== null;
 }
 
 /** The hot path: one key, and the frame goes to its shard as it came. */

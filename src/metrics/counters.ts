@@ -80,7 +80,10 @@ const SHARDS_AT = COMMANDS_AT + MAX_COMMANDS;
 /** Gauges that are not reported: what workers must know of each other's waiters across slots, without asking. */
 export const WAITERS_AT = SHARDS_AT + MAX_SHARDS * SHARD_WIDTH;
 export const WAITER_CELLS = 16_384;
-const REGION = WAITERS_AT + WAITER_CELLS;
+/** Likewise: how many subscriptions are not yet in force. It lies between quiet cells, as every command reads it. */
+export const ARRIVALS = WAITERS_AT + WAITER_CELLS;
+const CELLS_IN_CACHE_LINE = 8;
+const REGION = ARRIVALS + CELLS_IN_CACHE_LINE;
 
 export function shardCell(shardIndex: number, count: number): number {
   return SHARDS_AT + Math.min(shardIndex, MAX_SHARDS - 1) * SHARD_WIDTH + count;

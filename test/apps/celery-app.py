@@ -6,6 +6,8 @@ import sys
 import redis
 from celery import Celery, chord, group
 
+PATIENCE = 20
+
 url = os.environ["REDIS_URL"]
 app = Celery("words", broker=url, backend=url)
 if "VISIBILITY_TIMEOUT" in os.environ:
@@ -37,12 +39,12 @@ def worker():
 def send_all_kinds():
     sentence = [shout.s(word) for word in ("one", "two", "three")]
     return {
-        "plain": shout.delay("plain").get(),
-        "priority": shout.apply_async(["priority"], priority=9).get(),
-        "countdown": shout.apply_async(["countdown"], countdown=0.1).get(),
-        "group": group(sentence).delay().get(),
-        "chord": chord(sentence, join.s()).delay().get(),
-        "pings": [reply for replies in app.control.ping(timeout=20, limit=1) for reply in replies.values()],
+        "plain": shout.delay("plain").get(PATIENCE),
+        "priority": shout.apply_async(["priority"], priority=9).get(PATIENCE),
+        "countdown": shout.apply_async(["countdown"], countdown=0.1).get(PATIENCE),
+        "group": group(sentence).delay().get(PATIENCE),
+        "chord": chord(sentence, join.s()).delay().get(PATIENCE),
+        "pings": [reply for replies in app.control.ping(timeout=PATIENCE, limit=1) for reply in replies.values()],
     }
 
 

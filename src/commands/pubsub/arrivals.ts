@@ -1,22 +1,23 @@
-import type { Settings } from "../../config/parameters.ts";
+import { hashBytes, hashKey } from "../../cache/key-hash.ts";
+import { ARRIVALS } from "../../metrics/counters.ts";
+import type { Frame } from "../../resp/frame.ts";
 import { pulse } from "../../sockets/poller.ts";
 import { FollowedLoop } from "../../sockets/pulse.ts";
 import { Topic } from "../../threads/topic.ts";
 import { type ProxyContext, perWorker } from "../proxy-context.ts";
 import type { Connection } from "../session.ts";
+import { ArrivalTable } from "./arrival-table.ts";
 import type { Kind } from "./source.ts";
 
-/** Channels share cells by a hash of their names. One more stands for all patterns. */
-const CHANNEL_CELLS = 16384;
-const PATTERN_CELL = CHANNEL_CELLS;
-const NOBODY = 0n;
-/** A shard that is slow to take a subscription holds up publishers for no more than this share of `backend_timeout`. */
+/** All patterns count under this hash, and every PUBLISH looks there. */
+const ANY_PATTERN = 0;
+/** A shard that is slow to take a subscription holds up others for no more than this share of `backend_timeout`. */
 const LONGEST_WAIT = 0.2;
 
 /** A worker's shared memory. */
 interface Shown {
   worker: number;
-  table: BigInt64Array;
+  table: SharedArrayBuffer;
   pulse: Int32Array;
 }
 
@@ -28,37 +29,33 @@ interface Cutoff {
 
 const exchange = new Topic<Shown, Shown>("tables of arriving subscribers");
 
-function cellOf(channel: string): number {
-  return Bun.hash.crc32(channel) % CHANNEL_CELLS;
+export function hasArrivals({ counters }: ProxyContext): boolean {
+  return counters.total(ARRIVALS) > 0;
 }
 
 /**
  * Subscriptions that have reached the proxy and are not yet in force, over all workers. Clients such as Celery send
  * SUBSCRIBE and ask for the message without waiting for the confirmation. A standalone has subscribed them by the time
- * it is published, but here that takes a round trip or more, so PUBLISH waits.
+ * it is published, but here that takes a round trip or more, so a later command that could tell must wait.
  */
 class Arrivals {
-  /** By cell: when the oldest of this worker's was announced. Each worker writes only its own table. */
-  readonly #own = new BigInt64Array(new SharedArrayBuffer((PATTERN_CELL + 1) * BigInt64Array.BYTES_PER_ELEMENT));
-  /** By cell: how many were announced at each time, oldest first. */
-  readonly #announced = new Map<number, Map<number, number>>();
-  readonly #tables = new Map<number, BigInt64Array>();
+  readonly #proxy: ProxyContext;
+  readonly #own = new ArrivalTable();
+  /** By worker, this one included. */
+  readonly #tables = new Map<number, ArrivalTable>();
   readonly #loops = new Map<number, FollowedLoop>();
   readonly #cutoffs = new WeakMap<Connection, Cutoff>();
-  readonly #worker: number;
-  readonly #settings: Settings;
 
-  constructor({ workerIndex, settings }: ProxyContext) {
-    this.#worker = workerIndex;
-    this.#settings = settings;
+  constructor(proxy: ProxyContext) {
+    this.#proxy = proxy;
   }
 
   get #longestWaitMs(): number {
-    return this.#settings.backend_timeout * LONGEST_WAIT;
+    return this.#proxy.settings.backend_timeout * LONGEST_WAIT;
   }
 
   async start(): Promise<void> {
-    const own = { worker: this.#worker, table: this.#own, pulse: pulse.cells };
+    const own = { worker: this.#proxy.workerIndex, table: this.#own.memory, pulse: pulse.cells };
     this.#meet(own);
     exchange.serve((shown) => {
       this.#meet(shown);
@@ -68,68 +65,82 @@ class Arrivals {
   }
 
   #meet(shown: Shown): void {
-    this.#tables.set(shown.worker, shown.table);
+    this.#tables.set(shown.worker, new ArrivalTable(shown.table));
     this.#loops.set(shown.worker, new FollowedLoop(shown.pulse));
   }
 
-  /** Publishers wait until the result is disposed of. */
+  /** Others wait until the result is disposed of. */
   announce(kind: Kind, names: string[]): Disposable {
-    const cells = kind === "pattern" ? [PATTERN_CELL] : names.map(cellOf);
+    const { counters } = this.#proxy;
+    const hashes = kind === "pattern" ? [ANY_PATTERN] : names.map(hashKey);
     const since = Date.now();
-    for (const cell of cells) this.#count(cell, since, 1);
+    for (const hash of hashes) this.#own.add(hash, since);
+    counters.add(ARRIVALS, hashes.length);
     const withdraw = (): void => {
       clearTimeout(overdue);
-      for (const cell of cells.splice(0)) this.#count(cell, since, -1);
+      counters.add(ARRIVALS, -hashes.length);
+      for (const hash of hashes.splice(0)) this.#own.remove(hash, since);
     };
     const overdue = setTimeout(withdraw, this.#longestWaitMs);
     return { [Symbol.dispose]: withdraw };
   }
 
-  /**
-   * What the connection's next command must wait for before it publishes on the channel, or null. Only subscribers that
-   * came before the command count, so a steady stream of new ones delays a pipeline once and not at every command.
-   */
-  aheadOf(connection: Connection, channel: string): Promise<unknown> | null {
-    const cutoff = this.#cutoffs.get(connection);
-    if (cutoff === undefined || connection.commandEnd > cutoff.inputEnd)
-      return this.#setCutoff(connection) ?? this.aheadOf(connection, channel);
-    return this.#aheadIn(cellOf(channel), cutoff) ?? this.#aheadIn(PATTERN_CELL, cutoff);
+  /** What the connection's next command must wait for before it publishes on the channel, or null. */
+  beforePublishing(connection: Connection, channel: string): Promise<unknown> | null {
+    const cutoff = this.#cutoffOf(connection);
+    if (cutoff instanceof Promise) return cutoff;
+    if (!hasArrivals(this.#proxy)) return null;
+    return this.#arrivalBy(cutoff, hashKey(channel)) ?? this.#arrivalBy(cutoff, ANY_PATTERN);
   }
 
-  /** While one worker lags, another can carry the round trips between SUBSCRIBE and PUBLISH. This one may be either. */
-  #setCutoff(connection: Connection): Promise<void> | null {
+  /**
+   * The same for a GET or MGET, as another proxy's PUBLISH cannot wait. Celery stores a result under its channel's name
+   * and looks there once after SUBSCRIBE. If that finds nothing and the subscription holds, the message is yet to come.
+   */
+  beforeReading(connection: Connection, { bytes, offsets, count }: Frame): Promise<unknown> | null {
+    for (let key = 1; key < count; key++) {
+      const hash = hashBytes(bytes, offsets[2 * key], offsets[2 * key + 1]);
+      if (!this.#expects(hash)) continue;
+      const cutoff = this.#cutoffOf(connection);
+      const awaited = cutoff instanceof Promise ? cutoff : this.#arrivalBy(cutoff, hash);
+      if (awaited !== null) return awaited;
+    }
+    return null;
+  }
+
+  #expects(hash: number): boolean {
+    for (const table of this.#tables.values()) if (table.oldest(hash) !== null) return true;
+    return false;
+  }
+
+  /** Commands that were read together share one, so that a stream of new subscribers delays a pipeline only once. */
+  #cutoffOf(connection: Connection): Cutoff | Promise<Cutoff> {
+    const known = this.#cutoffs.get(connection);
+    if (known !== undefined && connection.commandEnd <= known.inputEnd) return known;
     const { inputEnd } = connection;
-    const reading: Promise<void>[] = [];
+    const note = (): Cutoff => {
+      const cutoff = { inputEnd, time: Date.now() };
+      this.#cutoffs.set(connection, cutoff);
+      return cutoff;
+    };
+    // While one worker lags, another can carry the round trips between SUBSCRIBE and PUBLISH. This one may be either.
+    const lagging: Promise<void>[] = [];
     for (const loop of this.#loops.values()) {
       const catchingUp = loop.catchUp(this.#longestWaitMs);
-      if (catchingUp !== null) reading.push(catchingUp);
+      if (catchingUp !== null) lagging.push(catchingUp);
     }
-    const set = (): void => void this.#cutoffs.set(connection, { inputEnd, time: Date.now() });
-    if (reading.length > 0) return Promise.all(reading).then(set);
-    set();
-    return null;
+    return lagging.length === 0 ? note() : Promise.all(lagging).then(note);
   }
 
-  #aheadIn(cell: number, cutoff: Cutoff): Promise<unknown> | null {
+  #arrivalBy({ time }: Cutoff, hash: number): Promise<void> | null {
     for (const table of this.#tables.values()) {
-      const since = table[cell];
-      if (since === NOBODY || since > cutoff.time) continue;
+      const since = table.oldest(hash);
+      if (since === null || since > time) continue;
       // A worker that is stuck or has crashed withdraws nothing.
-      const leftMs = Number(since) + this.#longestWaitMs - Date.now();
-      if (leftMs > 0) return Promise.resolve(Atomics.waitAsync(table, cell, since, leftMs).value);
+      const leftMs = since + this.#longestWaitMs - Date.now();
+      if (leftMs > 0) return table.changed(hash, since, leftMs);
     }
     return null;
-  }
-
-  #count(cell: number, since: number, change: 1 | -1): void {
-    const counts = this.#announced.getOrInsertComputed(cell, () => new Map());
-    const count = (counts.get(since) ?? 0) + change;
-    if (count > 0) counts.set(since, count);
-    else counts.delete(since);
-    if (counts.size === 0) this.#announced.delete(cell);
-    const [oldest = NOBODY] = counts.keys();
-    if (Atomics.exchange(this.#own, cell, BigInt(oldest)) === BigInt(since) && count === 0)
-      Atomics.notify(this.#own, cell);
   }
 }
 

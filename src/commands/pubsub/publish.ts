@@ -52,7 +52,7 @@ export function publishing(kind: Kind, note: string): Policy {
     class: "exact",
     note,
     access: Access.write,
-    waitsFor: ({ proxy, session, args }) => arrivalsOf(proxy).aheadOf(session.connection, args[1]),
+    waitsFor: ({ proxy, session, args }) => arrivalsOf(proxy).beforePublishing(session.connection, args[1]),
     plan: (invocation) => {
       const { session, proxy } = invocation;
       // A message often announces the writes before it, and those may be on their way to another shard.
