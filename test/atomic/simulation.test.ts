@@ -40,6 +40,7 @@ test.each(["fencing", "recovery"])("without %s, some history is one that no stan
 });
 
 test.each([
+  ["a gate that waits for a command does not hold it up after a rejoin", 23126],
   ["a call that was on its way during a join does not follow a redirect into a closed gate", 173639],
   ["a gate that closes while calls wait for their turn does not wait behind them", 208112],
   ["a record is found whose slot moves while a worker joins", 73184],

@@ -19,14 +19,16 @@ import type { Call, Primary } from "./host.ts";
 import { Journal, type LogPlace } from "./journal.ts";
 import { NO_HOME } from "./messages.ts";
 import { type Decision, partKey, type Work } from "./records.ts";
-import { all, Interrupted, nextTurn, paced, primaryOf, send } from "./sending.ts";
-import { applyAlone, applyPart, requireRights, type Step, Unit, write } from "./units.ts";
+import { all, CALLS_IN_A_TURN, Interrupted, nextTurn, paced, primaryOf, send } from "./sending.ts";
+import { applyAlone, applyPart, requireRights, type Step, storeWithParts, Unit, write } from "./units.ts";
 
 const RETRY_MS = 10;
 /** A failed commit's answer waits this long for its records to go. */
 const CLEARING_MS = 100;
 /** For more, closing the gate has taken long enough for one turn. */
 const MANY_STEPS = 16_384;
+/** Of the number from which a finisher counts its rounds. Lua's cjson reads it too. */
+const ROUND_BITS = 48;
 
 /** A value that a step needs, and that could fail to load. It is loaded while that can still end the commit. */
 export interface Scratch {
@@ -84,8 +86,10 @@ export interface Adopted {
   decider: number;
   decision: Decision;
   rest: unknown[];
-  /** The latest round of which a home has work, decided or not. */
-  prepared: number;
+}
+
+function sizeOf(items: { size: number }[]): number {
+  return items.reduce((total, { size }) => total + size, 0);
 }
 
 function isShortBlind({ kind, database, command }: Step): boolean {
@@ -138,8 +142,8 @@ export class Commit {
     this.rest = adopted.rest;
     this.#decider = adopted.decider;
     this.#decision = adopted.decision;
-    // Work that was prepared and never decided must not pass for that of a later round.
-    this.#round = Math.max(adopted.decision.round + 1, adopted.prepared);
+    // Earlier tries may have left work in homes that nothing names, which must not pass for that of a later round.
+    this.#round = Number(BigInt.asUintN(ROUND_BITS, Bun.hash.xxHash3(hold.gates.newId())));
     this.#homes = new Set(adopted.decision.homes);
   }
 
@@ -257,7 +261,8 @@ export class Commit {
     this.#closed = true;
     if (this.#handedOver) return;
     await this.settled();
-    if (!this.#applied || (failed && this.#decision?.next != null)) return this.#handOver();
+    const mayStillBeStored = this.#unused.length > 0 && hold.hasLostCalls;
+    if (!this.#applied || mayStillBeStored || (failed && this.#decision?.next != null)) return this.#handOver();
     try {
       if (this.#decision !== null) await journal.clearDecision(this.#decider);
       hold.release();
@@ -312,7 +317,7 @@ export class Commit {
 
   async #commit(round: Sorted, reads: Promise<unknown>): Promise<void> {
     const { units, blinds } = round;
-    const size = [...units, ...(round.scratch ?? [])].reduce((total, each) => total + each.size, blinds.sink.size);
+    const size = sizeOf(units) + sizeOf(round.scratch ?? []) + blinds.sink.size;
     const prepared = this.#prepare(round);
     await this.#patiently(all([prepared, reads]), size);
     const shares = await prepared;
@@ -350,6 +355,7 @@ export class Commit {
     const { hold } = this;
     if (this.#unused.length > 0) {
       await this.settled();
+      await hold.fenced();
       await this.#clearUnused();
     }
     const round = ++this.#round;
@@ -402,29 +408,34 @@ export class Commit {
     const storedWork = blinds.join(head, indexes);
     share.blinds.bytes = storedWork.subarray(head.length);
     const entry = this.#journal.entry(home, { intent: isNew ? intent : undefined }, storedWork);
-    const parts = units.map(({ slot, commands }) => ({ slot, bytes: Buffer.concat(commands) }));
+    const parts = units.map(({ slot, commands }, at) => ({
+      slot,
+      key: work.parts[at][1],
+      bytes: Buffer.concat(commands),
+    }));
     this.#requireFit([...entry, ...parts.map(({ bytes }) => bytes)]);
     const commands = (): Buffer[] => [
       ...units.flatMap((unit) => unit.commands),
       ...indexes.map((at) => blinds.commandAt(at)),
     ];
     this.#homes.add(home);
-    const stored = write(hold, home, entry, evenIfFull, { settledOnly: true });
-    // A large call takes another link, and must not leave a key that no record leads to.
-    if (scratch.length > 0 || units.some(({ size }) => host.allowanceMs(size) > 0)) await stored;
-    await all<unknown>([
-      stored,
-      ...paced(host, parts, ({ slot, bytes }) =>
-        write(hold, slot, ["SET", partKey(slot, this.#journal.id, work.round), bytes], evenIfFull, {
-          settledOnly: true,
-          size: bytes.length,
-        }),
-      ),
-      ...scratch.map(({ slot, command, database, size }) =>
-        write(hold, slot, command, evenIfFull, { settledOnly: true, database, size }),
-      ),
-      ...(host.restricted && units.length + indexes.length > 0 ? [requireRights(hold, home, commands())] : []),
-    ]);
+    const isSmall = parts.length <= CALLS_IN_A_TURN && host.allowanceMs(sizeOf(units)) === 0;
+    // No key is stored before the record that leads to it.
+    const store = async (): Promise<void> => {
+      const flat = isSmall ? parts.flatMap(({ key, bytes }) => [key, bytes]) : [];
+      const hasParts = flat.length > 0 && (await storeWithParts(hold, home, entry, flat));
+      if (!hasParts) await write(hold, home, entry, evenIfFull, { settledOnly: true });
+      await all([
+        ...paced(host, hasParts ? [] : parts, ({ slot, key, bytes }) =>
+          write(hold, slot, ["SET", key, bytes], evenIfFull, { settledOnly: true, size: bytes.length }),
+        ),
+        ...scratch.map(({ slot, command, database, size }) =>
+          write(hold, slot, command, evenIfFull, { settledOnly: true, database, size }),
+        ),
+      ]);
+    };
+    const checksRights = host.restricted && units.length + indexes.length > 0;
+    await (checksRights ? all([store(), requireRights(hold, home, commands())]) : store());
     // A write that changes nothing, and that a node refuses if the parts themselves have filled it.
     const tight = this.wrote ? undefined : units.find(({ needsRoom }) => needsRoom);
     if (tight)
@@ -514,8 +525,6 @@ export class Commit {
   async #handOver(protocol?: Protocol, onReply?: Finishing["onReply"]): Promise<void> {
     this.#handedOver = true;
     await this.settled();
-    // A part may have been stored although the record that leads to it was refused.
-    if (this.#applied && !this.hold.lost) await this.#clearUnused().catch(() => {});
     this.#unlock();
     const { id } = this.#journal;
     const round = this.#round;

@@ -1,5 +1,5 @@
 // A gate of this worker's, from its request until it is open again on every primary.
-import { Failure, notRun } from "../../backend/failures.ts";
+import { Failure, isOutcomeUnknown, notRun } from "../../backend/failures.ts";
 import { ErrorReply } from "../../resp/replies.ts";
 import type { Reply } from "../../resp/reply.ts";
 import type { Claims } from "./claims.ts";
@@ -58,6 +58,8 @@ export class Hold implements Waiting {
   committing = false;
   /** A slot has moved to a primary on which it is not closed, so only another gate can write there. */
   outgrown = false;
+  /** A write has got no answer. The node may still run it until its link has been fenced. */
+  hasLostCalls = false;
   readonly #sections = new Map<Primary, Section>();
   readonly #unanswered = new Map<Primary, number>();
   readonly #outcome = Promise.withResolvers<void>();
@@ -137,7 +139,14 @@ export class Hold implements Waiting {
     };
     const reply = await send(this.gates.host, slot, call, vet);
     if (!(reply instanceof Failure)) this.#onAnswered(target as Primary);
+    else this.hasLostCalls ||= isOutcomeUnknown(reply);
     return reply;
+  }
+
+  /** Resolves once no write that got no answer can still run. Throws if that can no longer be known. */
+  async fenced(): Promise<void> {
+    await Promise.all(this.#sections.values().map(({ membership }) => this.gates.fenced(membership)));
+    this.check();
   }
 
   #onAnswered(node: Primary): void {

@@ -19,6 +19,8 @@ function parseField(value: Buffer): unknown {
 }
 
 export class Journal {
+  /** Where a finisher has looked for records. A try that fails may have cleared the decision that names them. */
+  readonly homes = new Set<number>();
   /** By home: the fields that may hold a piece of a log, and the pieces that have been read. */
   readonly #logs = new Map<number, Map<string, string | null>>();
 

@@ -46,6 +46,8 @@ export interface OwnGate {
   readonly request: GateRequest;
   /** The members whose confirmation is missing. */
   readonly awaited: Set<string>;
+  /** It waits for no confirmation any more. */
+  readonly running: boolean;
   published: boolean;
   onConfirmed(): void;
   onMembershipEnded(): void;
@@ -273,6 +275,7 @@ export class Membership {
     const heardAt = this.#gates.host.now();
     return this.peers.getOrInsertComputed(name, () => {
       this.#gates.onCompany();
+      for (const gate of this.#own) if (!gate.running) gate.awaited.add(name);
       return { heardAt, silentMs: 0, leaving: false, gates: new Map() };
     });
   }
@@ -334,13 +337,19 @@ export class Membership {
     }
   }
 
+  /** A gate that still waits is asked for as usual. Taken for closed, it could hold up a request that it waits for. */
   async #greet(name: string): Promise<void> {
     await this.#gates.orderedReads.ended();
-    for (const gate of this.#own) gate.published = true;
-    this.#say(["hello", name, Array.from(this.#own, ({ request }) => request)]);
+    const inUse: GateRequest[] = [];
+    for (const gate of this.#own) {
+      gate.published = true;
+      if (gate.running) inUse.push(gate.request);
+      else this.#say(["close", gate.request]);
+    }
+    this.#say(["hello", name, inUse]);
   }
 
-  /** A gate that comes with a hello may be in use already, so it is closed at once. */
+  /** A gate that comes with a hello is in use already, so it is closed at once. */
   #close(from: string, peer: Peer, { time, claims, home, stepwise }: GateRequest, inUse: boolean): void {
     const gates = this.#gates;
     const known = peer.gates.get(time)?.entry;

@@ -10,6 +10,7 @@ import type { Hold } from "./hold.ts";
 import type { Host, Primary } from "./host.ts";
 import { Journal } from "./journal.ts";
 import type { Membership } from "./membership.ts";
+import { NO_HOME } from "./messages.ts";
 import { commitsKey, type Decision, type Fields, type Work } from "./records.ts";
 import { all, Interrupted, send } from "./sending.ts";
 import { applyInline, applyPart, commandsIn } from "./units.ts";
@@ -143,7 +144,8 @@ export class Recovery implements Finisher {
 
   async #read(journal: Journal, job: Finishing): Promise<Records> {
     const { decision, rest = [] } = await journal.read(job.decider, "decision", "rest");
-    const homes = [...new Set([...job.homes, ...(decision?.homes ?? [])])];
+    const homes = [...new Set([...job.homes, ...(decision?.homes ?? []), ...journal.homes])];
+    for (const home of homes) journal.homes.add(home);
     const found = await all(homes.map((home) => journal.read(home, "intent", "work")));
     return { decision, rest, byHome: new Map(homes.map((home, at) => [home, found[at]])) };
   }
@@ -153,6 +155,8 @@ export class Recovery implements Finisher {
     const { host } = this.#gates;
     hold.committing = true;
     try {
+      // A further round would write its work there, over any that an earlier try has left.
+      for (const node of hold.nodes) if (hold.homeOn(node) !== NO_HOME) journal.homes.add(hold.homeOn(node));
       const records = await this.#read(journal, job);
       const { decision, rest, byHome } = records;
       for (const slot of slotsIn(host, job.decider, records)) hold.sectionOn(host.primaryOf(slot), slot);
@@ -161,15 +165,13 @@ export class Recovery implements Finisher {
       await all(
         works.map((work) => (work.round === decision?.round ? this.#apply(hold, job, work) : journal.clearKeys(work))),
       );
-      let homes = [...byHome.keys()];
+      const homes = [...byHome.keys()];
       await all(homes.map((home) => journal.fetchLogs(home)));
       const isAbandoned = decision?.progress !== undefined && decision.homes.some((home) => !byHome.get(home)?.intent);
       if (decision?.next != null && !isAbandoned) {
-        const prepared = Math.max(0, ...works.map(({ round }) => round));
-        const commit = new Commit(hold, { journal, decider: job.decider, decision, rest, prepared });
+        const commit = new Commit(hold, { journal, decider: job.decider, decision, rest });
         commit.next = decision.next;
         await this.#resume(commit).finally(() => commit.settled());
-        homes = [...new Set([...homes, ...commit.homes])];
       }
       if (decision !== undefined) await journal.clearDecision(job.decider);
       await all(homes.map((home) => journal.clearIntent(home)));

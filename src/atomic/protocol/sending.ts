@@ -53,7 +53,7 @@ export async function all<Result>(promises: Promise<Result>[]): Promise<Result[]
 }
 
 /** So many calls are started in one turn. A commit in every slot would otherwise hold up the worker's other clients. */
-const CALLS_IN_A_TURN = 1024;
+export const CALLS_IN_A_TURN = 1024;
 
 /** Resolves once the sockets that are ready have been read. */
 export function nextTurn(host: Host): Promise<void> {

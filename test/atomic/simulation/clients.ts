@@ -30,6 +30,7 @@ export function inventOperation({ scheduler, keys, kinds }, id) {
   const tasksOf = {
     get: () => [{ reads: some(1, 1) }],
     write: () => [{ writes: writes(any, 1, 1) }],
+    passing: () => tasksOf[scheduler.pick(["get", "write"])](),
     mget: () => [{ reads: some(2, 4) }],
     mset: () => [{ writes: writes(["SET"], 2, 4) }],
     multi: () => [{ reads: some(0, 2), writes: writes(any, 1, 3) }],
@@ -60,6 +61,8 @@ function claimsOf({ tasks, claimsAll }) {
 
 const valuesOf = (replies) => replies.map((reply) => orThrow(reply).value());
 
+const commandOf = (task) => (task.reads.length > 0 ? ["GET", task.reads[0]] : [...task.writes[0], writtenBy(task, [])]);
+
 async function runPlain(host, operation) {
   const { gates, router } = host;
   const { tasks, protocol } = operation;
@@ -68,9 +71,17 @@ async function runPlain(host, operation) {
     const late = await (gates.holdsBack(claims) ? gates.turn(claims) : gates.orderedReads.ended());
     if (late && gates.holdsBack(claims)) throw new ErrorReply(late);
   }
-  const [task] = tasks;
-  const args = task.reads.length > 0 ? ["GET", task.reads[0]] : [...task.writes[0], writtenBy(task, [])];
+  const args = commandOf(tasks[0]);
   return valuesOf([await router.send(slotOfKey(args[1]), args, protocol)]);
+}
+
+/** Plain work of two steps, for which later gates wait. */
+async function runPassing({ gates, router }, operation) {
+  const args = commandOf(operation.tasks[0]);
+  using passage = await gates.pass(claimsOf(operation));
+  const send = (some) => router.send(slotOfKey(some[1]), some, operation.protocol, { holdsTurn: passage.holds });
+  orThrow(await send(["GET", args[1]]));
+  return valuesOf([await send(args)]);
 }
 
 async function runRead(host, operation) {
@@ -104,7 +115,7 @@ function stepOf(kind, args) {
 async function runTask(host, commit, task, protocol, underGate) {
   const reads = task.reads.map((key) => stepOf("read", ["GET", key]));
   const route = async (step, at) =>
-    (step.reply = await host.router.send(step.slot, ["GET", task.reads[at]], protocol, { underGate }));
+    (step.reply = await host.router.send(step.slot, ["GET", task.reads[at]], protocol, { holdsTurn: () => underGate }));
   if (task.dependent) await (task.routed ? Promise.all(reads.map(route)) : commit.write({ steps: reads, protocol }));
   const value = writtenBy(task, task.dependent ? valuesOf(reads.map(({ reply }) => reply)) : []);
   if (value === null) return reads;
@@ -155,7 +166,7 @@ async function runTransaction(host, operation) {
   return steps.map(({ reply }) => (reply === null ? "no reply" : reply.value()));
 }
 
-const WAYS = { get: runPlain, write: runPlain, mget: runRead };
+const WAYS = { get: runPlain, write: runPlain, passing: runPassing, mget: runRead };
 
 /** Notes in the operation what its client saw, and when. Until it is answered its outcome is "unknown". */
 export async function perform(host, operation) {

@@ -20,8 +20,6 @@ export class SimulatedHost {
   longestArgument = 1 << 20;
   restricted = false;
   frozenUntil = 0;
-  /** It has lost a connection. */
-  wasCutOff = false;
   connections = new Set();
   permits = new Map();
   router = new Router(this);

@@ -66,7 +66,6 @@ export class Connection {
   /** By the worker. */
   close() {
     if (this.closed) return;
-    this.host.wasCutOff = true;
     this.hangUp();
     this.onClose(this.owed.splice(0));
   }

@@ -1,5 +1,5 @@
 // A cluster's primary, with as much of Redis 7 as the protocol meets. A reply is its RESP2 text.
-import { WHEN_FULL } from "../../../src/atomic/protocol/units.ts";
+import { RECORD_AND_PARTS, WHEN_FULL } from "../../../src/atomic/protocol/units.ts";
 import { slotOf } from "../../../src/backend/slot.ts";
 
 const OK = "+OK\r\n";
@@ -100,8 +100,19 @@ export class Node {
         return array([...(value ?? [])].flat().map(bulk));
       case "EVAL":
         if (key === WHEN_FULL) return this.#whenFull(args[1], args.slice(3), asking);
+        if (key === RECORD_AND_PARTS) return this.#recordAndParts(args[1], args.slice(2), asking);
     }
     throw new Error(`the simulated node lacks ${name}`);
+  }
+
+  #recordAndParts(key, [count, ...flat], asking) {
+    if (this.full) return OOM;
+    this.#execute(["HSET", key, ...flat.splice(0, Number(count))], asking);
+    while (flat.length > 0) {
+      if (this.#redirect([flat[0]], asking) !== null) return NOT_LOCAL;
+      this.#execute(["SET", ...flat.splice(0, 2)], asking);
+    }
+    return integer(1);
   }
 
   #whenFull(key, flat, asking) {

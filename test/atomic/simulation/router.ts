@@ -24,10 +24,10 @@ export class Router {
   }
 
   /** Resolves with the reply. `onDetour` is called if the call is sent again. */
-  send(slot, args, lane, { onDetour, underGate } = {}) {
+  send(slot, args, lane, { onDetour, holdsTurn } = {}) {
     return new Promise((resolve) => {
       const deadline = this.#host.now() + this.#host.timeoutMs;
-      const call = { slot, args, lane, onDetour, underGate, resolve, deadline, importer: null, drains: [] };
+      const call = { slot, args, lane, onDetour, holdsTurn, resolve, deadline, importer: null, drains: [] };
       if (!this.#held.values().some((other) => other.slot === slot)) this.#withheld.delete(slot);
       this.#held.add(call);
       this.#release(call);
@@ -70,7 +70,7 @@ export class Router {
     const host = this.#host;
     const node = call.importer ?? host.primaryOf(call.slot);
     const link = host.link(node, call.lane);
-    const withheld = this.#withholds(call.slot) && !call.underGate;
+    const withheld = this.#withholds(call.slot) && !call.holdsTurn?.();
     if (withheld) this.#discharge(call);
     else this.#owed.add(call);
     if (!withheld && !this.suspended.has(node) && link.downSince === 0) {

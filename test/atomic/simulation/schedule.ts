@@ -7,7 +7,7 @@ import { HOME_STEP, SimulatedHost } from "./host.ts";
 import { Node } from "./node.ts";
 import { Scheduler } from "./scheduler.ts";
 
-const KINDS = ["get", "write", "mget", "mset", "multi", "move", "rename", "steps"];
+const KINDS = ["get", "write", "passing", "mget", "mset", "multi", "move", "rename", "steps"];
 /** All must have come to rest after this much virtual time. */
 const LONGEST_MS = 60_000;
 const START_MS = 1000;
@@ -34,8 +34,6 @@ class World {
   #faults;
   #aimsAtCommits;
   #counts;
-  /** The records that a node refused, each with its worker. */
-  #refused = [];
 
   constructor(seed, { without, log = null, counts = {}, faults, kinds }) {
     const scheduler = new Scheduler(seed, log);
@@ -95,9 +93,8 @@ class World {
     const [name, , text] = commands[0];
     if (name === "PUBSUB" || (name === "PUBLISH" && /\[\["p[io]ng"(?!.*"(close|open|confirm|hello)")/.test(text)))
       return;
-    const said = () => commands.map((args) => args.map((arg) => (arg.startsWith("#!") ? "…" : arg)).join(" "));
+    const said = () => commands.map((args) => args.map((arg) => (/^(#!|--)/.test(arg) ? "…" : arg)).join(" "));
     scheduler.log?.(`${host.worker}/${id} ${node.label} ${said().join(" | ")} -> ${reply}`.replace(/\s+/g, " "));
-    if (name === "HSET" && reply.startsWith("-")) this.#refused.push({ host, text: commands[0].join() });
     const fault = this.#faults[0];
     this.dullFrom = scheduler.now + DULL_MS;
     if (this.#aimsAtCommits && !/^(HSET|HMGET|DEL|SET|HDEL|UNLINK|EVAL)$/.test(name)) return;
@@ -166,13 +163,6 @@ class World {
     }
     for (const { data } of this.nodes) {
       for (const [key, value] of data) {
-        // A known leak: a part is sent along with its record, so only its owner knows of it if the record is refused.
-        if (
-          this.#refused.some(
-            ({ host, text }) => text.includes(key) && key.includes("}part:") && (host.dead || host.wasCutOff),
-          )
-        )
-          continue;
         if (!this.writes.has(key)) report(`left over: ${key} ${value instanceof Map ? [...value.keys()] : ""}`);
       }
     }
