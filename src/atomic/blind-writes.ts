@@ -19,6 +19,8 @@ class Sheet extends Blinds {
   readonly claims: number[] = [];
 }
 
+/** Batches resemble each other, and a sheet that grows is copied. */
+let lastSheetBytes = 0;
 let last = { command: null as Command | null, head: NO_BYTES };
 
 function headOf(command: Command): Buffer {
@@ -55,7 +57,8 @@ export class BlindWrite implements WriteJob {
   constructor(invocation: Invocation, request: Request, latest: WriteJob | undefined) {
     const { command, frame, footprint, names } = invocation;
     const { bytes, offsets } = frame;
-    const sheet = latest instanceof BlindWrite ? latest.blinds : new Sheet(4 * (frame.end - frame.start));
+    const sheet =
+      latest instanceof BlindWrite ? latest.blinds : new Sheet(Math.max(4 * (frame.end - frame.start), lastSheetBytes));
     const head = headOf(command);
     const step = 2 * command.keyStep;
     this.session = invocation.session;
@@ -75,6 +78,7 @@ export class BlindWrite implements WriteJob {
       sheet.add(footprint.slots[key]);
       sheet.claims.push(claimOf(invocation.hashOfKey(key), true));
     }
+    lastSheetBytes = sheet.sink.size + this.bytes;
   }
 
   /** For a commit that has other jobs too, or only a part of the sheet. */

@@ -11,12 +11,15 @@ import { AtomicStart } from "./splits.ts";
 /** The clients whose next command has waited too long, each with the error for it. */
 const overdue = new WeakMap<Session, Reply>();
 
+/** A quick test, for a worker that knows of a gate. */
+function mayBeHeld({ footprint, proxy, command }: Invocation): boolean {
+  return footprint.slot < 0 || command.policy.reach !== undefined || proxy.gates.table.mayHoldBack(footprint.slot);
+}
+
 /** Null unless a gate holds them back. */
 function heldClaims(invocation: Invocation): Claims | null {
-  const { footprint, proxy, command } = invocation;
-  const { gates } = proxy;
-  const isPlain = footprint.slot >= 0 && command.policy.reach === undefined;
-  if (gates.count === 0 || (isPlain && !gates.table.mayHoldBack(footprint.slot))) return null;
+  const { gates } = invocation.proxy;
+  if (gates.count === 0 || !mayBeHeld(invocation)) return null;
   const claims = claimsOf(invocation);
   return gates.holdsBack(claims) ? claims : null;
 }
@@ -29,7 +32,7 @@ function passingIfAlone({ command, inTransaction }: Invocation, decision: Decisi
 /** Whether the client's next command, on these keys, could go to the nodes now. */
 export function isFreeToSend(session: Session, claims: () => Claims): boolean {
   const { gates } = session.proxy;
-  if (session.order.gated !== null || gates.orderedReads.excludes(session.lane)) return false;
+  if (mustKeepOrder(session)) return false;
   return gates.count === 0 || !gates.holdsBack(claims());
 }
 
@@ -47,7 +50,7 @@ function decideWithCare(invocation: Invocation, next: Decide): Decision {
   const failure = overdue.get(session);
   if (overdue.delete(session) && held !== null) return failure as Reply;
   const { gated } = session.order;
-  const mustWait = held !== null || gated !== null || gates.orderedReads.excludes(session.lane);
+  const mustWait = held !== null || mustKeepOrder(session);
   // The query cache answers no invocation that is kept.
   const decision = early ?? next(mustWait ? invocation.keep() : invocation);
   const goesOn =
@@ -61,8 +64,17 @@ function decideWithCare(invocation: Invocation, next: Decide): Decision {
   return new Deferral(gates.turn(held).then((late) => late !== null && overdue.set(session, late)));
 }
 
-export function mayMeetGate({ proxy: { gates }, session }: Pick<Invocation, "proxy" | "session">): boolean {
-  return gates.count !== 0 || session.order.gated !== null || gates.orderedReads.excludes(session.lane);
+function mustKeepOrder({ order, proxy, lane }: Session): boolean {
+  return order.gated !== null || proxy.gates.orderedReads.excludes(lane);
+}
+
+/** Whatever its next command is. */
+export function mayMeetAnyGate(session: Session): boolean {
+  return session.proxy.gates.count !== 0 || mustKeepOrder(session);
+}
+
+export function mayMeetGate(invocation: Invocation): boolean {
+  return mustKeepOrder(invocation.session) || (invocation.proxy.gates.count !== 0 && mayBeHeld(invocation));
 }
 
 export const passingGates: Stage = {

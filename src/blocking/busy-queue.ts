@@ -1,6 +1,6 @@
 // A client whose last pop did not have to wait is likely to find more. Its next BLPOP or BRPOP on one key first goes as
 // the command that does not block, on the shared link, and needs a link of its own only if that finds nothing.
-import { mayMeetGate } from "../atomic/passing.ts";
+import { mayMeetAnyGate } from "../atomic/passing.ts";
 import type { Prefix } from "../keyspace/mapping.ts";
 import type { Outbox } from "../resp/outbox.ts";
 import { array, encoded } from "../resp/replies.ts";
@@ -46,7 +46,7 @@ class FirstTry implements Shortcut, Carrier {
   leave(): void {
     const { request } = this;
     const session = request.origin;
-    if (session.closed || mayMeetGate({ proxy: session.proxy, session })) return this.#block();
+    if (session.closed || mayMeetAnyGate(session)) return this.#block();
     request.slot = this.slot;
     request.carrier = this;
     session.send(request);

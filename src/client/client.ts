@@ -115,6 +115,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.#counters.add(Count.input_bytes_total, end - start);
     this.#reader.push(chunk, start, end);
     this.#lookAhead?.onData(chunk, start, end);
+    this.#inFlight.endPipeline();
     if (this.#stall === Stall.none) this.#pump();
     else this.#onInputWaiting();
     if (this.#reader.size === 0) return;
@@ -155,6 +156,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   }
 
   onBlocked(): void {
+    this.#outbox.expectMore(false);
     this.#inFlight.passPushes();
     if (this.#peerClosed) this.close();
     else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
@@ -164,7 +166,6 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   #pump(): void {
     const reader = this.#reader;
     const { session } = this;
-    this.#inFlight.endPipeline();
     this.#lookAhead?.onServed(reader.position);
     const { ended } = session.proxy.pause;
     if (ended !== null && this.#stall === Stall.none) this.waitFor(ended);
@@ -175,7 +176,8 @@ export class Client implements Connection, RequestQueue, SocketOwner {
       else if (dispatch(this, frame)) reader.consume();
       else if (this.#stall === Stall.none) this.#awaitEmptyQueue();
     }
-    if (this.idle) this.#outbox.expectMore(false);
+    this.#inFlight.continues = this.#stall !== Stall.none && this.#stall !== Stall.output && reader.size > 0;
+    if (this.idle && !this.#inFlight.continues) this.#outbox.expectMore(false);
     if (this.#stall !== Stall.none) this.#onInputWaiting();
     else if (this.#paused || this.#lookAhead !== null) this.#onInputServed();
     if (this.#inputClosed) this.#closeIfDone();
@@ -262,8 +264,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
       session.lastCommandId = commandId;
       this.commandsAnswered++;
       this.#counters.countAnswer(commandId, 0);
-      // Each QUEUED waits for the EXEC that came with it, so that the transaction costs one write.
-      this.#inFlight.addAnswered(reply, session.transaction !== null);
+      this.#inFlight.addAnswered(reply);
       return this.#checkReplies();
     }
     const request = this.begin(frame, commandId, NO_SLOT, OWNS_REPLY);

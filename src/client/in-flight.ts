@@ -18,6 +18,8 @@ export class InFlight {
   /** Requests allowed. It follows the size of replies, which cannot be held back once asked for. */
   declare window: number;
   declare largestReply: number;
+  /** Requests that came together with the last one wait for their start. */
+  declare continues: boolean;
   declare readonly outbox: Outbox;
 
   constructor(outbox: Outbox, mostRequests: number) {
@@ -28,6 +30,7 @@ export class InFlight {
     this.parkedBytes = 0;
     this.window = Math.min(FIRST_WINDOW, mostRequests);
     this.largestReply = 0;
+    this.continues = false;
     this.outbox = outbox;
   }
 
@@ -38,6 +41,7 @@ export class InFlight {
   /** After it was full: once half the window is free, this sizes it anew and returns true. */
   reopen(mostRequests: number): boolean {
     if (this.count * 2 > this.window || this.requestBytes > MOST_BYTES) return false;
+    this.endPipeline();
     const fitting = Math.max(2, Math.floor(MOST_BYTES / Math.max(1, this.largestReply)));
     this.window = Math.min(this.window * 2, fitting, mostRequests);
     this.largestReply >>= 1;
@@ -58,10 +62,10 @@ export class InFlight {
   }
 
   /** For a reply that is at hand, and needs no request of its own. Only with none in flight may it be borrowed. */
-  addAnswered(reply: Reply, expectsMore: boolean): void {
+  addAnswered(reply: Reply): void {
     const { last, outbox } = this;
     if (last === null) {
-      outbox.expectMore(expectsMore);
+      outbox.expectMore(true);
       return outbox.giveReply(reply);
     }
     if (last.followers === null) last.followers = [reply];
@@ -122,7 +126,7 @@ export class InFlight {
     this.first = request.nextOfClient;
     this.count--;
     this.requestBytes -= request.end - request.start;
-    outbox.expectMore(this.first !== null && (request.flags & ENDS_PIPELINE) === 0);
+    outbox.expectMore((this.first !== null || this.continues) && (request.flags & ENDS_PIPELINE) === 0);
     if ((request.flags & SILENT) === 0) {
       if ((request.flags & OWNS_REPLY) !== 0) outbox.giveReply(reply);
       else outbox.appendReply(reply);

@@ -73,6 +73,8 @@ export class Outbox implements Sink {
   /** What it holds may wait for more. */
   #expectsMore = false;
   #postponed = false;
+  /** A brief wait has ended while it held these bytes, so the next is a whole one. */
+  #hasWaited = false;
 
   constructor(owner: OutboxOwner) {
     this.#owner = owner;
@@ -102,7 +104,7 @@ export class Outbox implements Sink {
 
   /**
    * Says whether more will follow what is appended next. One write for a whole pipeline costs both sides less than one
-   * for each shard's part, so the first parts wait for the last, a few milliseconds at most.
+   * for each shard's part, so the first parts wait for the last, about ten milliseconds at most.
    */
   expectMore(more: boolean): void {
     if (more) {
@@ -179,7 +181,9 @@ export class Outbox implements Sink {
 
   onWaitOver(): void {
     this.#postponed = false;
-    this.expectMore(false);
+    if (this.#hasWaited || this.size === 0) return this.expectMore(false);
+    this.#hasWaited = this.#expectsMore;
+    if (this.#expectsMore) this.#schedule();
   }
 
   #enqueue(bytes: Buffer, start: number, end: number, pooled = false): void {
@@ -205,7 +209,7 @@ export class Outbox implements Sink {
 
   /** Called at the end of the turn, and when the socket has room again. */
   flush(): void {
-    this.#scheduled = this.#expectsMore = false;
+    this.#scheduled = this.#expectsMore = this.#hasWaited = false;
     const socket = this.#socket;
     if (socket === null) return;
     const before = this.size;

@@ -9,7 +9,7 @@ export interface Lingering {
   onWaitOver(): void;
 }
 
-const PATIENCE_MS = 2;
+const BRIEF_MS = 4;
 
 const dirty: (Flushable | null)[] = [];
 let dirtyCount = 0;
@@ -63,9 +63,9 @@ function endWaits(): void {
   for (const item of waiting.splice(0)) item.onWaitOver();
 }
 
-/** All that wait share one timer. */
+/** All that wait share one timer, so the wait may be over at once. */
 export function waitBriefly(item: Lingering): void {
-  if (waiting.push(item) === 1) setTimeout(endWaits, PATIENCE_MS);
+  if (waiting.push(item) === 1) setTimeout(endWaits, BRIEF_MS);
 }
 
 /** When this turn began, in microseconds that wrap at 32 bits. Reading the real clock costs as much as a parse. */

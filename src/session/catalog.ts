@@ -30,7 +30,8 @@ function hash(bytes: Uint8Array, start: number, end: number): number {
 /** The backend's commands and the proxy's own, each with its policy. */
 export class Catalog {
   #last: Command | null = null;
-  #lastWord = 0;
+  #firstWord = 0;
+  #secondWord = 0;
   /** By `Command.id`. The same in every thread that was given the same specifications. */
   readonly names: string[];
   readonly #stages: Stage[];
@@ -78,11 +79,14 @@ export class Catalog {
   /** By the bytes of the frame's first argument. For a subcommand this gives its container. */
   find({ bytes, offsets }: Frame): Command | null {
     const length = offsets[1] - offsets[0];
-    if (length < 3 || length > 4) return this.#lookUp(bytes, offsets[0], length);
-    // GET, SET and MGET fit in a word and come many times in a row. After a read, the table is not in the cache.
-    const word = bytes.readInt32LE(offsets[0]);
-    if (word === this.#lastWord && this.#last?.name.length === length) return this.#last;
-    this.#lastWord = word;
+    if (length < 3 || length > 8) return this.#lookUp(bytes, offsets[0], length);
+    // Most names fit in two words and come many times in a row. After a read, the table is not in the cache.
+    const first = bytes.readInt32LE(offsets[0]);
+    const second = bytes.readInt32LE(offsets[1] - 4);
+    if (first === this.#firstWord && second === this.#secondWord && this.#last?.name.length === length)
+      return this.#last;
+    this.#firstWord = first;
+    this.#secondWord = second;
     this.#last = this.#lookUp(bytes, offsets[0], length);
     return this.#last;
   }

@@ -22,7 +22,7 @@ export interface Entry {
   foundClosed?: boolean;
   /** Its owner is at work. */
   running: boolean;
-  /** An entry that shares a slot with it has gone. */
+  /** An entry that shares a slot with it has gone, and it does not run yet. */
   onChange(): void;
   /** Gives up its place and asks for a new one, if it can. */
   giveWay?(): void;
@@ -36,39 +36,55 @@ function mustWaitFor(entry: Entry, other: Entry): boolean {
   return other.running || other.time < entry.time || (other.time === entry.time && other.worker < entry.worker);
 }
 
+function isWide({ claims }: Entry): boolean {
+  return claims.size > MOST_INDEXED || claims.has(EVERY_SLOT);
+}
+
+/** Whether it was there. */
+function drop(entries: Entry[], entry: Entry): boolean {
+  const at = entries.indexOf(entry);
+  if (at >= 0) entries.splice(at, 1);
+  return at >= 0;
+}
+
 export class GateTable {
   readonly entries = new Set<Entry>();
   /** Each in the order of arrival, so a search for something to wait for usually ends at the first. */
-  readonly #bySlot = new Map<number, Set<Entry>>();
-
+  readonly #bySlot = new Map<number, Entry[]>();
   /** Those that claim every slot or many. They are few, and cheaper to ask than to index. */
-  readonly #wide = new Set<Entry>();
+  readonly #wide: Entry[] = [];
 
   add(entry: Entry): void {
-    const { claims } = entry;
+    const { list } = entry.claims;
     this.entries.add(entry);
-    if (claims.size > MOST_INDEXED || claims.has(EVERY_SLOT)) this.#wide.add(entry);
-    else for (const slot of claims.slots()) this.#bySlot.getOrInsertComputed(slot, () => new Set()).add(entry);
+    if (isWide(entry)) return void this.#wide.push(entry);
+    for (let at = 0; at < list.length; at += 2) {
+      const near = this.#bySlot.get(list[at]);
+      if (near === undefined) this.#bySlot.set(list[at], [entry]);
+      else if (near.at(-1) !== entry) near.push(entry);
+    }
   }
 
   remove(entry: Entry): void {
     if (!this.entries.delete(entry)) return;
-    const wasWide = this.#wide.delete(entry);
-    const neighbours = new Set(
-      (wasWide ? this.entries : this.#wide).values().filter(({ claims }) => claims.meets(entry.claims)),
-    );
-    for (const slot of wasWide ? [] : new Set(entry.claims.slots())) {
-      const others = this.#bySlot.get(slot) as Set<Entry>;
-      others.delete(entry);
-      if (others.size === 0) this.#bySlot.delete(slot);
-      else for (const other of others) neighbours.add(other);
+    const { claims } = entry;
+    const wasWide = drop(this.#wide, entry);
+    let neighbours: Set<Entry> | undefined;
+    for (const other of wasWide ? this.entries : this.#wide)
+      if (!other.running && other.claims.meets(claims)) neighbours = (neighbours ?? new Set()).add(other);
+    for (let at = 0; at < claims.list.length && !wasWide; at += 2) {
+      const near = this.#bySlot.get(claims.list[at]);
+      if (near === undefined || !drop(near, entry)) continue;
+      if (near.length === 0) this.#bySlot.delete(claims.list[at]);
+      for (const other of near) if (!other.running) neighbours = (neighbours ?? new Set()).add(other);
     }
-    for (const other of neighbours) if (this.entries.has(other)) other.onChange();
+    if (neighbours !== undefined) for (const other of neighbours) if (this.entries.has(other)) other.onChange();
   }
 
   /** A quick test, before any key is hashed. */
   mayHoldBack(slot: number): boolean {
-    for (const { claims } of this.#wide) if (claims.covers(slot)) return true;
+    const wide = this.#wide;
+    for (let at = 0; at < wide.length; at++) if (wide[at].claims.covers(slot)) return true;
     return this.#bySlot.has(slot);
   }
 
@@ -79,7 +95,7 @@ export class GateTable {
 
   isClear(entry: Entry): boolean {
     const blocks = (other: Entry): boolean => mustWaitFor(entry, other) && other.claims.conflictsWithAny(entry.claims);
-    if (this.#wide.has(entry)) return !this.entries.values().some(blocks);
+    if (isWide(entry)) return !this.entries.values().some(blocks);
     return !entry.claims.some((slot, claim) =>
       this.#some(slot, (other) => mustWaitFor(entry, other) && other.claims.conflictsWith(slot, claim)),
     );
