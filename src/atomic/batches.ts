@@ -83,6 +83,11 @@ export class Batches<Kind extends Job> {
     if (this.#openBytes >= MOST_BYTES) this.#start(batch);
   }
 
+  /** The next job begins another batch. */
+  startNow(): void {
+    this.#start(this.#open);
+  }
+
   #begin(): Kind[] {
     const { host } = this.#gates;
     const batch: Kind[] = [];
@@ -143,9 +148,13 @@ function blindsOf(jobs: Set<WriteJob>): Blinds | undefined {
   return count === blinds?.slots.length ? blinds : undefined;
 }
 
-function writing(gates: Gates, protocol: Protocol): Run<WriteJob> {
+/** `vet` runs under the gate, and ends the jobs that are not to be written. */
+export function writing<Kind extends WriteJob>(
+  gates: Gates,
+  protocol: Protocol,
+  vet?: (jobs: Set<Kind>, end: (job: Kind) => void) => Promise<unknown>,
+): Run<Kind> {
   return (jobs, claims, patienceMs, end) => {
-    const needsMemory = jobs.values().some((job) => job.needsMemory);
     const onProgress = (): void => {
       for (const job of jobs) {
         if (!(job.answered ?? job.steps.every(({ reply }) => reply !== null))) continue;
@@ -153,12 +162,14 @@ function writing(gates: Gates, protocol: Protocol): Run<WriteJob> {
         job.succeed();
       }
     };
-    const writes = transact(gates, claims, { patienceMs }, (commit) => {
-      commit.needsMemory = needsMemory;
+    const writes = transact(gates, claims, { patienceMs }, async (commit) => {
+      if (vet !== undefined) await vet(jobs, end);
+      if (jobs.size === 0) return;
+      commit.needsMemory = jobs.values().some((job) => job.needsMemory);
       const steps: Step[] = [];
       const blinds = blindsOf(jobs);
       if (blinds === undefined) for (const job of jobs) for (const step of job.steps) steps.push(step);
-      return commit.write({ steps, blinds, protocol, onProgress });
+      await commit.write({ steps, blinds, protocol, onProgress });
     });
     return writes.then(onProgress);
   };

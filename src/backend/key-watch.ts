@@ -15,9 +15,15 @@ export interface Watcher {
   onChange(storedKey: string): void;
 }
 
-function notify(watchers: Watcher | Set<Watcher>, key: string): void {
-  if (watchers instanceof Set) for (const watcher of watchers) watcher.onChange(key);
-  else watchers.onChange(key);
+/** A key from its first watcher until its next change. */
+interface Watched {
+  watchers: Set<Watcher>;
+  /** A node has been asked for it, and will report that change. */
+  armed: boolean;
+}
+
+function notify({ watchers }: Watched, key: string): void {
+  for (const watcher of watchers) watcher.onChange(key);
 }
 
 /**
@@ -30,8 +36,7 @@ export class KeyWatch {
   readonly #armed = new WeakSet<PrivateLink>();
   /** The links that have been sent CLIENT TRACKING ON, with its error if it drew one. */
   readonly #tracking = new WeakMap<PrivateLink, { failure: Reply | null; retryAt: number }>();
-  /** Most keys have one watcher, which then needs no set. */
-  #watchers = new Map<string, Watcher | Set<Watcher>>();
+  #watched = new Map<string, Watched>();
   readonly #resetListeners: (() => void)[] = [];
 
   constructor(backend: Backend) {
@@ -49,25 +54,31 @@ export class KeyWatch {
    * It resolves with an error reply if it could not arm. Either way the watcher stays until it fires or is removed.
    */
   watch(slot: number, backendDatabase: number, storedKey: string, watcher: Watcher): Promise<Reply> {
-    const present = this.#watchers.getOrInsert(storedKey, watcher);
-    if (present instanceof Set) present.add(watcher);
-    else if (present !== watcher) this.#watchers.set(storedKey, new Set([present, watcher]));
-
+    const watched = this.#watched.getOrInsertComputed(storedKey, () => ({ watchers: new Set(), armed: false }));
+    watched.watchers.add(watcher);
     const node = this.#backend.ownerOf(slot);
     const link = node?.downSince === 0 ? this.#links.get(node)?.get(backendDatabase) : undefined;
     if (link === undefined || !this.#armed.has(link)) return this.#armWithRetries(slot, backendDatabase, storedKey);
     return new Promise((resolve) =>
-      link.send(["PTTL", storedKey], (ttl) =>
-        resolve(ttl.isError ? this.#armWithRetries(slot, backendDatabase, storedKey) : ttl),
-      ),
+      link.send(["PTTL", storedKey], (ttl) => {
+        watched.armed ||= !ttl.isError;
+        resolve(ttl.isError ? this.#armWithRetries(slot, backendDatabase, storedKey) : ttl);
+      }),
     );
   }
 
+  /** As `watch`, for a key that a node watches already. Otherwise false, with nothing done. */
+  join(storedKey: string, watcher: Watcher): boolean {
+    const watched = this.#watched.get(storedKey);
+    // A key of a migrating slot may come into being on another node than the one that was asked.
+    if (watched?.armed !== true || !this.#backend.router.calm) return false;
+    watched.watchers.add(watcher);
+    return true;
+  }
+
   unwatch(storedKey: string, watcher: Watcher): void {
-    const present = this.#watchers.get(storedKey);
-    if (present === watcher || (present instanceof Set && present.delete(watcher) && present.size === 0)) {
-      this.#watchers.delete(storedKey);
-    }
+    const watchers = this.#watched.get(storedKey)?.watchers;
+    if (watchers?.delete(watcher) && watchers.size === 0) this.#watched.delete(storedKey);
   }
 
   #armWithRetries(slot: number, backendDatabase: number, storedKey: string): Promise<Reply> {
@@ -120,17 +131,17 @@ export class KeyWatch {
   #onInvalidation(keys: Reply): void {
     if (keys.isNull) return this.#reset();
     for (const { text: key } of keys.elements()) {
-      const watchers = this.#watchers.get(key);
-      if (watchers === undefined) continue;
-      this.#watchers.delete(key);
-      notify(watchers, key);
+      const watched = this.#watched.get(key);
+      if (watched === undefined) continue;
+      this.#watched.delete(key);
+      notify(watched, key);
     }
   }
 
   #reset(): void {
-    const all = this.#watchers;
-    this.#watchers = new Map();
+    const all = this.#watched;
+    this.#watched = new Map();
     for (const listener of this.#resetListeners) listener();
-    for (const [key, watchers] of all) notify(watchers, key);
+    for (const [key, watched] of all) notify(watched, key);
   }
 }

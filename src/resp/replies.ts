@@ -65,10 +65,17 @@ function toReply(member: Member): Reply {
   return typeof member === "number" ? integer(member) : bulk(member);
 }
 
+/** It is copied sooner than it gets a buffer of its own. */
+function isShortText(member: Member): member is string {
+  return typeof member === "string" && member.length <= 256;
+}
+
 /** `type` is a RESP marker; a map's members are key, value, key, value. */
 export function aggregate(type: string, members: Member[]): Reply {
   const count = type === "%" ? members.length / 2 : members.length;
-  return Reply.joined(encoded(`${type}${count}\r\n`), members.map(toReply));
+  const header = `${type}${count}\r\n`;
+  if (!members.every(isShortText)) return Reply.joined(encoded(header), members.map(toReply));
+  return encoded(members.reduce((text, member) => `${text}$${member.length}\r\n${member}\r\n`, header));
 }
 
 export function array(members: Member[]): Reply {

@@ -1,13 +1,15 @@
 // Invalidation messages, to the tracking client itself or to the one that it redirects to, on any worker.
 
-import { array, nil, push } from "../resp/replies.ts";
-import type { Reply } from "../resp/reply.ts";
+import { array, encoded, nil } from "../resp/replies.ts";
+import { Reply } from "../resp/reply.ts";
 import type { Invocation } from "../session/invocation.ts";
 import type { ProxyContext } from "../session/proxy-context.ts";
 import type { Session } from "../session/session.ts";
 import { Topic } from "../threads/topic.ts";
 
 const CHANNEL = "__redis__:invalidate";
+/** A push, up to its keys. */
+const INVALIDATE = encoded(">2\r\n$10\r\ninvalidate\r\n");
 
 /** Without `names` it only asks whether the client is there. */
 type Redirected = { id: number; names?: string[] | null };
@@ -21,7 +23,7 @@ function isSubscriber({ features }: Session): boolean {
 export function tell(session: Session, names: string[] | null, asTarget = false): void {
   const { protocol, connection } = session;
   const keys = names === null ? nil(protocol) : array(names);
-  if (protocol === 3) connection.pushInOrder(push(3, ["invalidate", keys]));
+  if (protocol === 3) connection.pushInOrder(Reply.joined(INVALIDATE, [keys]));
   else if (asTarget && isSubscriber(session)) connection.pushInOrder(array(["message", CHANNEL, keys]));
 }
 
@@ -53,6 +55,8 @@ export interface ChangeListener {
   withholds: ((stored: string) => boolean) | null;
   /** Call before a read. Resolves once no later change to its keys can be missed, or with the reason why one could. */
   arm(read: Invocation): Promise<Reply | undefined>;
+  /** Whether `arm` has nothing to wait for. If so it need not be called. */
+  armsAtOnce?(read: Invocation): boolean;
   /** Whether the client would hear of a change to one of the command's keys. */
   covers(write: Invocation): boolean;
   /** Resolves once the changes made so far to the command's keys have been reported. */

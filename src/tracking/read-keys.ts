@@ -14,11 +14,18 @@ const ENTRY_OVERHEAD = 512;
 /** As in Redis, the table may pass `tracking_table_max_keys` for a moment. */
 const KEY_LIMIT_CHECK_MS = 100;
 
-interface Entry extends Watcher {
-  owner: ReadKeys;
-  key: Key;
-  /** Resolves with the error, if the watch could not be armed. */
-  armed?: Promise<Reply | undefined>;
+class Entry implements Watcher {
+  /** Until a node watches it. Resolves with the error, if none does. */
+  arming: Promise<Reply | undefined> | null = null;
+
+  constructor(
+    readonly owner: ReadKeys,
+    readonly key: Key,
+  ) {}
+
+  onChange(): void {
+    this.owner.onChange(this);
+  }
 }
 
 interface Table {
@@ -69,10 +76,22 @@ export class ReadKeys implements ChangeListener {
   }
 
   async arm({ keys, names }: Invocation): Promise<Reply | undefined> {
-    const armed = keys.map((key) => (this.entries.get(key.stored) ?? this.#add(key, names.backendDatabase)).armed);
-    const table = this.#table;
-    if (table.bytes > TABLE_BYTES) evictWhile(table, () => table.bytes > TABLE_BYTES * 0.98);
-    return (await Promise.all(armed)).find((failure) => failure !== undefined);
+    const entries = keys.map((key) => this.entries.get(key.stored) ?? this.#watch(key, names.backendDatabase));
+    this.#keepWithinLimit();
+    return (await Promise.all(entries.map(({ arming }) => arming))).find(Boolean) ?? undefined;
+  }
+
+  armsAtOnce({ keys }: Invocation): boolean {
+    // First, as it could take out an entry of this very read.
+    this.#keepWithinLimit();
+    return keys.every((key) => {
+      const known = this.entries.get(key.stored);
+      if (known !== undefined) return known.arming === null;
+      const entry = new Entry(this, key);
+      const hasJoined = this.#proxy.keyWatch.join(key.stored, entry);
+      if (hasJoined) this.#add(entry);
+      return hasJoined;
+    });
   }
 
   covers({ keys }: Invocation): boolean {
@@ -99,17 +118,26 @@ export class ReadKeys implements ChangeListener {
     this.#table.clients.delete(this);
   }
 
-  #add(key: Key, backendDatabase: number): Entry {
-    const entry: Entry = { owner: this, key, onChange: () => this.#onChange(entry) };
-    this.entries.set(key.stored, entry);
-    this.#table.entries.add(entry);
-    this.#count(key, 1);
-    entry.armed = this.#proxy.keyWatch.watch(key.slot, backendDatabase, key.stored, entry).then((ttl) => {
-      if (!ttl.isError) return undefined;
-      this.#remove(entry);
-      return ttl;
+  #keepWithinLimit(): void {
+    const table = this.#table;
+    if (table.bytes > TABLE_BYTES) evictWhile(table, () => table.bytes > TABLE_BYTES * 0.98);
+  }
+
+  #watch(key: Key, backendDatabase: number): Entry {
+    const entry = new Entry(this, key);
+    this.#add(entry);
+    entry.arming = this.#proxy.keyWatch.watch(key.slot, backendDatabase, key.stored, entry).then((ttl) => {
+      if (ttl.isError) this.#remove(entry);
+      else entry.arming = null;
+      return ttl.isError ? ttl : undefined;
     });
     return entry;
+  }
+
+  #add(entry: Entry): void {
+    this.entries.set(entry.key.stored, entry);
+    this.#table.entries.add(entry);
+    this.#count(entry.key, 1);
   }
 
   #remove(entry: Entry): boolean {
@@ -120,7 +148,7 @@ export class ReadKeys implements ChangeListener {
     return true;
   }
 
-  #onChange(entry: Entry): void {
+  onChange(entry: Entry): void {
     if (this.withholds?.(entry.key.stored)) this.#remove(entry);
     else this.report(entry);
   }

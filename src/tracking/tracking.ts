@@ -109,6 +109,8 @@ export class Tracking implements Feature {
     const isQueued =
       given.inTransaction || (transaction !== null && command.name !== "exec" && command.name !== "discard");
     if (isQueued) return next(given);
+    const atOnce = transaction === null ? this.#readAtOnce(given, next) : null;
+    if (atOnce !== null) return atOnce;
     const invocation = given.keep();
     const commands =
       command.name === "exec" && transaction ? transaction.queued.map((each) => each.invocation) : [invocation];
@@ -140,6 +142,15 @@ export class Tracking implements Feature {
     if (!(inner instanceof Start && inner.keepsOrder(invocation))) return new Alone(run);
     const plan = inner.plan(invocation);
     return new Planned(tracked.length > 0 ? this.#delayed(invocation, plan) : this.#caughtUp(invocation, plan));
+  }
+
+  /** For a read of keys that a node watches already, as it does those that many clients read. Otherwise null. */
+  #readAtOnce(read: Invocation, next: Decide): Start | null {
+    const { mode, redirect } = this.options;
+    if (this.caching || mode === "optin" || redirect !== 0 || !read.command.has("readonly") || runsScript(read))
+      return null;
+    const inner = next(read);
+    return inner instanceof Start && inner.keepsOrder(read) && this.#listener?.armsAtOnce?.(read) ? inner : null;
   }
 
   /** Withholds the changes to the keys that `commands` write, and then reports those that may be somebody else's. */

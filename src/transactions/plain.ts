@@ -1,7 +1,7 @@
 // The usual transaction: each command goes to its slot as it came, and its reply comes back unread. It needs no steps.
 
 import { passing } from "../atomic/atomically.ts";
-import { batchesOf } from "../atomic/batches.ts";
+import { batchesOf, type WriteJob } from "../atomic/batches.ts";
 import { Claims } from "../atomic/protocol/claims.ts";
 import type { Step } from "../atomic/protocol/units.ts";
 import { Block, type BlockResult, GUARDED, MULTI_KEY, NO_SLOT, REPEATABLE } from "../backend/call.ts";
@@ -17,6 +17,7 @@ import { PlainCommand } from "./plain-command.ts";
 import { guardOf } from "./slot-block.ts";
 import type { Transaction } from "./transaction.ts";
 import type { Watch } from "./watch.ts";
+import { addWatched } from "./watched-batches.ts";
 
 type Answer = (reply: Reply) => void;
 
@@ -66,16 +67,18 @@ export class PlainTransaction {
   /** Behind the barrier. Null, with nothing done, if its watch or the mode asks for steps. */
   runAlone(exec: Invocation, watch: Watch | undefined): Promise<Reply> | null {
     const start = (): Promise<Reply> => new Promise((answer) => this.start(exec, answer));
-    if (this.slot === NO_SLOT) {
-      if (watch !== undefined || exec.proxy.settings.cross_slot_transactions !== "atomic") return null;
+    const { cross_slot_transactions: mode } = exec.proxy.settings;
+    if (watch === undefined) {
+      if (this.slot !== NO_SLOT) return passing(exec, start, this.claim(new Claims()));
+      if (mode !== "atomic") return null;
       return mapInSlices(this.commands, stepOf).then(
         (steps) => new Promise((answer) => this.#joinBatch(exec, steps, answer)),
       );
     }
-    if (watch === undefined) return passing(exec, start, this.claim(new Claims()));
-    const isOnItsLink =
-      watch.backendDatabase === exec.names.backendDatabase && watch.slots.every((slot) => slot === this.slot);
-    if (watch.refusal !== null || !isOnItsLink || isLong(this.commands)) return null;
+    if (watch.refusal !== null || isLong(this.commands)) return null;
+    if (this.slot === NO_SLOT || watch.slots.some((slot) => slot !== this.slot))
+      return mode === "refuse" ? null : new Promise((answer) => this.#joinWatched(exec, watch, answer));
+    if (watch.backendDatabase !== exec.names.backendDatabase) return null;
     const checks = watch.checksBeside(this.commands.map(({ invocation }) => invocation));
     const frames = [...checks, ...this.commands.map(({ stored }) => stored)];
     const transact = async (): Promise<Reply> =>
@@ -90,7 +93,22 @@ export class PlainTransaction {
   }
 
   #joinBatch(exec: Invocation, steps: Step[], answer: Answer): void {
-    const { proxy, session, protocol } = exec;
+    batchesOf(exec.proxy).writes[exec.protocol].add(this.#jobOf(exec, steps, answer));
+  }
+
+  #joinWatched(exec: Invocation, watch: Watch, answer: Answer): void {
+    const { commands } = this;
+    const writes = commands.flatMap(({ command, invocation }) => (command.writes ? invocation.keys : []));
+    const claim = (claims: Claims): Claims => this.claim(claims.addAll(watch.claims()));
+    const job = { ...this.#jobOf(exec, commands.map(stepOf), answer), claim, watch, abort: answer };
+    addWatched(
+      exec.proxy,
+      job,
+      writes.map(({ stored }) => stored),
+    );
+  }
+
+  #jobOf({ session }: Invocation, steps: Step[], answer: Answer): WriteJob {
     let bytes = 0;
     let needsMemory = false;
     for (const { command, stored } of this.commands) {
@@ -98,7 +116,7 @@ export class PlainTransaction {
       needsMemory ||= command.has("denyoom");
     }
     const replyAt = ({ reply }: Step): Reply => withoutStoredNames(reply as Reply);
-    batchesOf(proxy).writes[protocol].add({
+    return {
       session,
       steps,
       bytes,
@@ -109,7 +127,7 @@ export class PlainTransaction {
         if (isLong(steps)) void mapInSlices(steps, replyAt).then((replies) => answer(array(replies)));
         else answer(array(steps.map(replyAt)));
       },
-    });
+    };
   }
 }
 
