@@ -144,6 +144,11 @@ class World {
     for (const host of this.#living) host.timeoutMs = 5000;
     void perform(scheduler.pick(this.#living), last);
     if (!this.#comesToRest("the last read")) return;
+    // Until it is put out or ends, a frozen worker is a member, and its records are its own.
+    for (const host of this.hosts) if (host.dead) for (const connection of [...host.connections]) connection.hangUp();
+    if (!this.#comesToRest("the end of the frozen")) return;
+    for (const { gates } of this.#living) void gates.census();
+    if (!this.#comesToRest("the last look")) return;
     this.#checkRemains(last);
     this.violations.push(...checkHistory(this.history, this.writes));
   }
