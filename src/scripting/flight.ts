@@ -74,7 +74,10 @@ export class Flight {
 }
 
 const flights = new WeakMap<Session, Flight>();
+/** A client's runs come in a row, and so do their replies. */
+let last: Flight | undefined;
 
 export function flightOf(session: Session): Flight {
-  return flights.get(session) ?? flights.getOrInsert(session, new Flight(session));
+  if (last?.session !== session) last = flights.get(session) ?? flights.getOrInsert(session, new Flight(session));
+  return last;
 }

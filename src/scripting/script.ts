@@ -87,10 +87,10 @@ export class Script implements Callable {
   }
 
   get direct(): Form {
-    const { text } = this.source;
+    const { text, returnsErrors } = this.source;
     const { cluster } = this.#proxy.mapping.layout;
     this.#direct ??= cluster
-      ? new Form(wrapperOf(this.#proxy).direct(this.#shebang, splitShebang(text)[1]))
+      ? new Form(wrapperOf(this.#proxy).direct(this.#shebang, splitShebang(text)[1], returnsErrors))
       : new Form(text, true);
     return this.#direct;
   }

@@ -41,6 +41,7 @@ export class Source {
   readonly asksRights: boolean = false;
   /** It must not run without the runtime, which keeps its errors on one line. */
   readonly quotesInErrors: boolean = true;
+  readonly returnsErrors: boolean = true;
   /** By lower-case function name, or under "" for a script. */
   readonly #profiles = new Map<string, Profile>();
   readonly #catalog: Catalog;
@@ -73,6 +74,7 @@ export class Source {
       this.isRandom = program.isRandom;
       this.asksRights = program.asksRights;
       this.quotesInErrors = program.quotesInErrors;
+      this.returnsErrors = program.returnsErrors;
       this.parses = true;
     } catch (thrown) {
       if (!(thrown instanceof SyntaxError || thrown instanceof RangeError)) throw thrown;

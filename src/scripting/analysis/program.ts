@@ -26,6 +26,9 @@ const REFLECTION = ["_G", "load", "loadstring", "getfenv", "setfenv", "getmetata
 /** These put a string of the script's choice into an error, as do cjson's settings and a field whose name has an escape. */
 const QUOTING = ["error", "assert", "collectgarbage"];
 const QUOTES = /(en|de)code_|\[\s*(\[|"[^"\n]*\\|'[^'\n]*\\)/;
+/** None of these gives a table with a field `err`. */
+const MAKES_NO_ERROR =
+  /^(redis|server|KEYS|ARGV|tonumber|tostring|type|unpack|select|i?pairs|math|string|table|bit|redis\.(call|status_reply|log|sha1hex))$/;
 const CALLS = /^redis\.p?call$/;
 
 const ANY_SITE: Site = { args: [[ANYTHING]], rest: "anything", usesReply: true, nodes: [] };
@@ -40,6 +43,8 @@ export class Program {
   readonly catches: boolean;
   /** An error that it raises can hold a line end. */
   readonly quotesInErrors: boolean;
+  /** Its result can be an error of its own making, which could pass for a node's. */
+  readonly returnsErrors: boolean;
   /** It uses `redis.acl_check_cmd`. */
   readonly asksRights: boolean;
   readonly #syntax: Syntax;
@@ -63,6 +68,8 @@ export class Program {
       ["pcall", "xpcall", "coroutine"].some((name) => globals.has(name)) ||
       fields.some((field) => syntax.builtinOf(field) === "redis.pcall");
     this.quotesInErrors = this.reflects || QUOTING.some((name) => globals.has(name)) || QUOTES.test(code);
+    const builtins = [...globals.keys(), ...fields.map((field) => syntax.builtinOf(field) ?? "")];
+    this.returnsErrors = syntax.setsFields || !builtins.every((name) => MAKES_NO_ERROR.test(name));
     this.asksRights = fields.some((field) => syntax.builtinOf(field) === "redis.acl_check_cmd");
     for (const field of fields) if (CALLS.test(syntax.builtinOf(field) ?? "")) this.#follow(field);
   }

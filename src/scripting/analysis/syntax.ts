@@ -64,6 +64,8 @@ export class Syntax {
   readonly calls: Call[] = [];
   readonly functions: FunctionDeclaration[] = [];
   readonly globals = new Map<string, Variable>();
+  /** It gives some table a field under a name, or under a computed key. */
+  setsFields = false;
   readonly #variables = new Map<Identifier, Variable>();
   readonly #parents = new Map<Node, Node>();
   /** Fields that are assigned to. */
@@ -158,6 +160,7 @@ export class Syntax {
   #assign(parent: Node, target: Expression, origin: Origin | null): void {
     if (target.type !== "Identifier") {
       this.#targets.add(target);
+      this.setsFields = true;
       return this.#visitAll(parent, [target]);
     }
     const variable = this.#resolve(target);
@@ -187,6 +190,7 @@ export class Syntax {
 
   #visit(node: Node): void {
     if (isCall(node)) this.calls.push(node);
+    this.setsFields ||= node.type.startsWith("TableKey");
     switch (node.type) {
       case "Identifier":
         return void this.#resolve(node).reads.push(node);

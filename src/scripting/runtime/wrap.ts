@@ -29,6 +29,7 @@ const TRANSPARENT_START = "--[[__slotless:escape]]";
 const END = "--[[__slotless:end]]";
 export const NO_TAIL_CALL = "--[[__slotless]]nil or ";
 export const AS_GLOBAL = "--[[__slotless]]__G.";
+const BARE_START = "KEYS[#KEYS]=nil do--[[__slotless:bare]]";
 /** Changes with the arguments that the runtime takes. */
 const VERSION = "--[[3]]";
 
@@ -101,7 +102,7 @@ export function chunkOf({ text }: Code, isLibrary: boolean): string {
 
 /** Whether the proxy has made the text. */
 export function isForm(text: string): boolean {
-  return text.includes(OWN_RESULT);
+  return text.includes(OWN_RESULT) || text.includes(BARE_START);
 }
 
 export function isChunk(text: string): boolean {
@@ -136,7 +137,8 @@ class Wrapper {
   }
 
   /** For a script that needs no mapping on a cluster: its last key is a guard. */
-  direct(shebang: string, code: string): string {
+  direct(shebang: string, code: string, returnsErrors: boolean): string {
+    if (!returnsErrors) return `${shebang}${afterFirstLine(shebang, code, BARE_START)}\nend`;
     return `${shebang}${afterFirstLine(shebang, code, "KEYS[#KEYS]=nil local result=(function(...) ")}\nend)() ${OWN_RESULT} return result`;
   }
 
@@ -200,6 +202,7 @@ function withoutInsertions(code: string): string {
 export function unwrapScript(text: string): string {
   const wrapped =
     /(?:local __slotless,.*? return __slotless\(|KEYS\[#KEYS\]=nil local result=\(|local redis,server,\S+=\.\.\. return )function\(\.\.\.\) (.*)\nend(?:[,)][^\n]*)?$/s;
+  if (text.includes(BARE_START)) return text.replace(BARE_START, "").replace(/\nend ?$/, "");
   return text.replace(wrapped, (_, code: string) => withoutInsertions(code));
 }
 
