@@ -187,8 +187,20 @@ export function knownKeysOfReader(invocation: Invocation, callable: Callable): s
   return usage.wide || known.length < used.length ? known.concat(lists.keys) : known;
 }
 
-function keysOf({ keys, unknown }: Usage, lists: Lists): Name[] {
+function keysOf({ keys, unknown }: Pick<Usage, "keys" | "unknown">, lists: Lists): Name[] {
   return keys.flatMap((shape) => namesOf(shape, lists)).concat(unknown ? ANY_NAME : []);
+}
+
+/** As `keysOf`, but the names that start as the first key does, up to what decides their slot, count as one. */
+function keysByHead(invocation: Invocation, usage: Usage, lists: Lists): Name[] {
+  // A user's rules may allow only some of them.
+  const head = lists.keys.length > 0 && invocation.session.unrestricted ? headOf(invocation, lists.keys[0]) : null;
+  if (head === null) return keysOf(usage, lists);
+  const keys = usage.keys.filter(
+    ({ pieces: [first] }) => typeof first !== "object" || !lists[first.list][first.index - 1]?.startsWith(head),
+  );
+  const others = keysOf({ keys, unknown: usage.unknown }, lists);
+  return keys.length === usage.keys.length ? others : [{ text: head, open: true }, ...others];
 }
 
 /** The call's count of keys must be right. */
@@ -206,7 +218,7 @@ function routeByNames(invocation: Invocation, callable: Callable, mustStep: bool
   const { proxy, footprint } = invocation;
   const lists = listsOf(invocation);
   const usage = callable.profile.usageIn(invocation, lists);
-  const used = keysOf(usage, lists);
+  const used = proxy.facts.cluster ? keysByHead(invocation, usage, lists) : keysOf(usage, lists);
   const channels = usage.channels.flatMap((each) => namesOf(each.shape, lists).map((name) => ({ ...each, ...name })));
   const allowed = isAllowed(invocation, callable, usage, used, channels);
   const firstKey = lists.keys[0] ?? used[0]?.text ?? "";
@@ -217,7 +229,7 @@ function routeByNames(invocation: Invocation, callable: Callable, mustStep: bool
   };
   if (!proxy.facts.cluster) return onNode(0);
 
-  const claimed = used.map((name) => ({ slot: slotOfName(invocation, name), name: name.open ? null : name.text }));
+  const claimOn = (name: Name) => ({ slot: slotOfName(invocation, name), name: name.open ? null : name.text });
   const owners = channels.map(({ text, open, sharded }) => ({
     slot: open ? NO_SLOT : channelRoutingOf(proxy).slotOf(sharded ? "sharded" : "channel", text),
     name: "",
@@ -225,12 +237,12 @@ function routeByNames(invocation: Invocation, callable: Callable, mustStep: bool
   const needed = owners.filter(
     (owner, at) => channels[at].sharded || channels[at].counted || (used.length === 0 && owner.slot !== NO_SLOT),
   );
-  const slots = new Set([...claimed, ...needed].map(({ slot }) => slot));
+  const slots = new Set([...used.map(claimOn), ...needed].map(({ slot }) => slot));
   const isProven = !usage.wide && !usage.unknown && !slots.has(NO_SLOT);
   if (isProven && slots.size <= 1 && allowed && !mustStep) return onNode(slots.values().next().value ?? footprint.slot);
 
   const isBounded = isProven && owners.every(({ slot }) => slot !== NO_SLOT);
-  const reach = isBounded ? [...claimed, ...owners] : "writes all";
+  const reach = isBounded ? [...keysOf(usage, lists).map(claimOn), ...owners] : "writes all";
   slots.delete(NO_SLOT);
   for (const { slot } of invocation.keys) slots.add(slot);
   if (mustStep || slots.size > 1) return { reach, atHome: null };
