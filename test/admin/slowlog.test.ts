@@ -199,7 +199,7 @@ describe.each(backends)("$name", (backend) => {
   });
 });
 
-test("it follows the nodes' threshold, and has the slow reads of replicas", async () => {
+test.if(FULL)("it follows the nodes' threshold, and has the slow reads of replicas", async () => {
   const args = ["--slowlog-log-slower-than", THRESHOLD_MS * 1000];
   await using servers = await startStandalone({ replicas: 1, args });
   await using proxy = await startProxy(servers, { read_write_splitting: 1 });

@@ -1,7 +1,7 @@
 // Moves of one element that reach a worker in the same turn, and so share a commit.
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import fc from "fast-check";
-import { encode, words } from "../support/connection.ts";
+import { atOnce, orders } from "../support/at-once.ts";
 import { FULL, startPair } from "../support/differential.ts";
 import { blockedIn } from "../support/waiting.ts";
 
@@ -16,20 +16,12 @@ afterAll(async () => {
   await pair.stop();
 });
 
-/** One command for each client, all sent while the proxy stands still. */
-async function atOnce(commands) {
-  await pair.proxy.freeze();
-  const write = (command, at) => new Promise((done) => clients[at].socket.write(encode(words(command)), done));
-  await Promise.all(commands.map(write));
-  pair.proxy.signal("SIGCONT");
-  return Promise.all(commands.map((_, at) => clients[at].readRaw()));
-}
-
-function orders(items) {
-  return items.length <= 1
-    ? [items]
-    : items.flatMap((item) => orders(items.filter((other) => other !== item)).map((rest) => [item, ...rest]));
-}
+const together = (commands) =>
+  atOnce(
+    pair.proxy,
+    clients,
+    commands.map((command) => [command]),
+  );
 
 // `a`, `b` and `c` are on three shards.
 const KEYS = ["a", "b", "c"];
@@ -66,7 +58,7 @@ test.each(Object.keys(KINDS))("moves between %s end as they would in some order 
       }),
     );
     await clients[0].pipeline(setup);
-    const replies = await atOnce(moves);
+    const replies = await together(moves);
     expect(allowed).toContainEqual([...replies, ...(await clients[0].rawPipeline(reads))]);
     made += replies.filter((reply, at) => moves[at][1] !== moves[at][2] && /^(\$2|:1)/.test(reply)).length;
   });
@@ -77,7 +69,7 @@ test.each(Object.keys(KINDS))("moves between %s end as they would in some order 
 test("a client that is blocked on the destination gets the first element to arrive", async () => {
   await clients[0].pipeline(["DEL a", "DEL b", "RPUSH a 1 2 3"]);
   using waiter = await blockedIn(pair.proxy, "BLPOP b 0");
-  await atOnce(["LMOVE a b LEFT LEFT", "LMOVE a b LEFT LEFT", "LMOVE a b LEFT LEFT"]);
+  await together(["LMOVE a b LEFT LEFT", "LMOVE a b LEFT LEFT", "LMOVE a b LEFT LEFT"]);
   expect(await waiter.read()).toEqual(["b", "1"]);
   expect(await clients[0].call("LRANGE", "b", 0, -1)).toEqual(["3", "2"]);
 });

@@ -159,7 +159,7 @@ describe.each(backends.filter(({ cluster }) => cluster))("on $name", ({ server, 
       expect(await first.pipeline(fill("SCARD $a"))).toEqual([300]);
     });
 
-    test("two workers that claim a list with RENAMENX get each event once", async () => {
+    test.if(FULL)("two workers that claim a list with RENAMENX get each event once", async () => {
       const { fill } = freshKeys();
       using producer = await proxies[0].connect();
       const claimed = [];
@@ -186,7 +186,7 @@ describe.each(backends.filter(({ cluster }) => cluster))("on $name", ({ server, 
       expect([...totals]).toEqual([0]);
     });
 
-    test("concurrent MSETs never stay mixed", async () => {
+    test.if(FULL)("concurrent MSETs never stay mixed", async () => {
       const { fill } = freshKeys();
       await repeat(200, async () => {
         await Promise.all([first.pipeline(fill("MSET $a 1 $b 1 $c 1")), second.pipeline(fill("MSET $c 2 $b 2 $a 2"))]);

@@ -4,7 +4,7 @@ import { FAULTS } from "./simulation/faults.ts";
 import { simulate } from "./simulation/schedule.ts";
 
 const SEEDS_PER_TEST = 500;
-const TESTS = FULL ? 20 : 4;
+const TESTS = FULL ? 20 : 2;
 
 const seedsFrom = (first, count) => Array.from({ length: count }, (_, at) => first + at);
 

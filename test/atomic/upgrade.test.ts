@@ -202,7 +202,7 @@ describe("a move of 0.2.2", () => {
     200_000,
   );
 
-  test.concurrent.each([
+  test.if(FULL).concurrent.each([
     ["recovery", [["2"], ["1"]]],
     ["FLUSHALL", [[], []]],
     ["FLUSHDB", [[], []]],

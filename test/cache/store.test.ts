@@ -5,6 +5,7 @@ import { Store } from "../../src/cache/store.ts";
 import { allocateCounters, Count, Counters } from "../../src/metrics/counters.ts";
 import { encodeCommand } from "../../src/resp/frame.ts";
 import { bulk } from "../../src/resp/replies.ts";
+import { FULL } from "../support/differential.ts";
 
 function startStore() {
   const counters = new Counters(allocateCounters(1));
@@ -38,7 +39,7 @@ test("the index agrees with a Map, also where keys collide at its end", () => {
   );
 });
 
-test("a full store keeps what is read, and drops the oldest of the rest", () => {
+test.if(FULL)("a full store keeps what is read, and drops the oldest of the rest", () => {
   const { add, read, memory } = startStore();
   const textOf = (hash) => String(hash).padEnd(hash % 100 === 0 ? 100_000 : 4000);
   for (let hash = 0; hash < 45_000; hash++) {

@@ -5,7 +5,7 @@ import { backends, FULL, startPair } from "../support/differential.ts";
 import { startProxy } from "../support/proxy.ts";
 
 const CLIENTS = 6;
-const ROUNDS = Number(process.env.ROUNDS ?? (FULL ? 30 : 10));
+const ROUNDS = Number(process.env.ROUNDS ?? (FULL ? 30 : 5));
 const SEED = Number(process.env.SEED ?? 1);
 
 // A letter stands for any key that usually has its type: string, list, set, sorted set, hash or stream.

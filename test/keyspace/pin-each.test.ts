@@ -141,7 +141,7 @@ describe.each(backends.filter(({ cluster }) => cluster))("$name", (backend) => {
   });
 });
 
-test("import and migrate move keys into pin_each, from it to a pin, and back", async () => {
+test.if(FULL)("import and migrate move keys into pin_each, from it to a pin, and back", async () => {
   await using source = await startStandalone();
   await using cluster = await startCluster();
   using writer = await source.connect({ db: 5 });

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { backends } from "../support/differential.ts";
+import { backends, FULL } from "../support/differential.ts";
 import { flags, runCli, spawnProxy, startProxy } from "../support/proxy.ts";
 import { direct, RECORD, recordOf, runAll, storedNames } from "../support/sample-keys.ts";
 import { startCluster, startStandalone } from "../support/servers.ts";
@@ -210,7 +210,7 @@ describe.concurrent("running proxies", () => {
     await until(async () => (await answer(old, "GET bull:1")) === "v");
   });
 
-  test("that noticed a new pin too late have its keys refused until they are migrated", async () => {
+  test.if(FULL)("that noticed a new pin too late have its keys refused until they are migrated", async () => {
     await using cluster = await startCluster();
     await using old = await startProxy(cluster);
     await old.freeze();
@@ -236,7 +236,7 @@ describe.concurrent("while the record's shard is down", () => {
     await cluster.primaries[2].kill();
   }
 
-  test("a proxy starts beside one with the same mapping, and can take over from it", async () => {
+  test.if(FULL)("a proxy starts beside one with the same mapping, and can take over from it", async () => {
     await using cluster = await startCluster();
     await using first = await startProxy(cluster, SETTINGS);
     await loseRecordShard(cluster, first);
@@ -256,7 +256,7 @@ describe.concurrent("while the record's shard is down", () => {
     expect((await recordOf(cluster)).databasesInUse).toEqual([5, 6]);
   });
 
-  test("a proxy waits when its pins differ, or when the only other one is frozen", async () => {
+  test.if(FULL)("a proxy waits when its pins differ, or when the only other one is frozen", async () => {
     await using cluster = await startCluster();
     await using first = await startProxy(cluster, SETTINGS);
     await loseRecordShard(cluster, first);

@@ -3,6 +3,7 @@ import { DEPARTURE_KEY, SIGNAL_KEY } from "../../src/keyspace/reserved-keys.ts";
 import { FULL } from "../support/differential.ts";
 import { runCli, spawnCli, spawnProxy, startProxy } from "../support/proxy.ts";
 import { holdRequest, startRelay } from "../support/relay.ts";
+import { beginScan } from "../support/scans.ts";
 import { startCluster, startStandalone } from "../support/servers.ts";
 import { until } from "../support/until.ts";
 import { cutOver, importing, isOnCluster, refusal, setUp, writeUntilStopped } from "./moving.ts";
@@ -33,7 +34,7 @@ describe.concurrent("slotless import --cut-over", () => {
     for (let at = 0; at < sent; at++) expect(await subscriber.read()).toEqual(["message", "news", String(at)]);
   });
 
-  test("clients keep what they had", async () => {
+  test.if(FULL)("clients keep what they had", async () => {
     await using move = await setUp();
     const [proxy] = move.proxies;
     const [writer, popper, mover, reader, queued, watcher, patterns, monitor] = await Promise.all(
@@ -53,18 +54,12 @@ describe.concurrent("slotless import --cut-over", () => {
     await until(async () => (await proxy.metric("blocked_clients")) === 3);
     await monitor.call("MONITOR");
     await writer.pipeline(Array.from({ length: 300 }, (_, at) => `SET scanned:${at} 1`));
-    const scanned = new Set();
-    const scanFrom = async (from) => {
-      const [next, names] = await writer.call("SCAN", from, "MATCH", "scanned:*", "COUNT", 50);
-      for (const name of names) scanned.add(name);
-      return next;
-    };
-    let cursor = await scanFrom("0");
+    const finishScan = await beginScan(writer, "MATCH", "scanned:*", "COUNT", 50);
     const before = (await writer.info("commandstats")).cmdstat_mset;
 
     await cutOver(move.source, move.cluster);
 
-    while (cursor !== "0") cursor = await scanFrom(cursor);
+    const scanned = await finishScan();
     expect(scanned.size).toBe(300);
     expect(await tracked.readPush()).toEqual(["invalidate", null]);
     expect(await tracked.call("GET", "b")).toBe("2");
@@ -94,7 +89,7 @@ describe.concurrent("slotless import --cut-over", () => {
     await until(async () => !(await move.source.call("CLIENT", "LIST")).includes("name=__slotless:proxy:"));
   });
 
-  test("a reset of the statistics still holds, and subscriptions leave the gauges", async () => {
+  test.if(FULL)("a reset of the statistics still holds, and subscriptions leave the gauges", async () => {
     await using move = await setUp({ workers: 2 });
     const admin = await move.connect();
     // So many that some are the second worker's.
@@ -147,7 +142,7 @@ describe.concurrent("slotless import --cut-over", () => {
     },
   );
 
-  test("nothing serves or follows the abandoned source again", async () => {
+  test.if(FULL)("nothing serves or follows the abandoned source again", async () => {
     await using move = await setUp();
     const { source, cluster, proxies } = move;
     await using elsewhere = await startStandalone();

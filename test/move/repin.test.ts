@@ -4,6 +4,7 @@ import { hangUp, writeConfig } from "../support/operator.ts";
 import { flags, runCli, spawnCli, startProxy } from "../support/proxy.ts";
 import { holdRequest, relayCluster } from "../support/relay.ts";
 import { recordOf, runAll, storedNames } from "../support/sample-keys.ts";
+import { beginScan } from "../support/scans.ts";
 import { startCluster } from "../support/servers.ts";
 import { until } from "../support/until.ts";
 
@@ -138,8 +139,8 @@ describe.concurrent("slotless migrate under running proxies", () => {
     ["with keys under both names", /UNLINK\r\n\$\d+\r\nq:/],
     ["before its hold", '"until":"migrated"'],
     ["after its last record", '"phase":"switch"'],
-  ].slice(0, FULL ? undefined : 1)) {
-    test(`no write is lost or doubled when it is killed ${moment}`, async () => {
+  ]) {
+    test.if(FULL)(`no write is lost or doubled when it is killed ${moment}`, async () => {
       await using running = await setUp({}, {});
       const { cluster, proxies, relays } = running;
       const traffic = await startTraffic(running, text instanceof RegExp);
@@ -161,7 +162,7 @@ describe.concurrent("slotless migrate under running proxies", () => {
     });
   }
 
-  test("only what could use a moving key waits, and clients keep what they had", async () => {
+  test.if(FULL)("only what could use a moving key waits, and clients keep what they had", async () => {
     await using running = await setUp({});
     const { cluster, relays, connect } = running;
     const [proxy] = running.proxies;
@@ -169,13 +170,7 @@ describe.concurrent("slotless migrate under running proxies", () => {
     const [client, popper, impatient, queued, notified] = await Promise.all([0, 0, 0, 0, 0].map((at) => connect(at)));
     const keys = Array.from({ length: 300 }, (_, at) => `q:${at}`);
     await runAll(client, [...keys.map((key) => ["SET", key, 1]), ["EVAL", SCRIPT, 1, "declared", "other"]]);
-    const scanned = new Set();
-    const scanFrom = async (from) => {
-      const [next, names] = await client.call("SCAN", from, "MATCH", "q:[0-9]*", "COUNT", 150);
-      for (const name of names) scanned.add(name);
-      return next;
-    };
-    let cursor = await scanFrom("0");
+    const finishScan = await beginScan(client, "MATCH", "q:[0-9]*", "COUNT", 150);
     popper.send("BLPOP", "q:list", 0);
     const id = await impatient.call("CLIENT", "ID");
     impatient.send("BLPOP", "q:list", 0);
@@ -205,7 +200,7 @@ describe.concurrent("slotless migrate under running proxies", () => {
     expect(await Promise.all([popper.read(), impatient.read()])).toEqual(
       expect.arrayContaining([null, ["q:list", "job"]]),
     );
-    while (cursor !== "0") cursor = await scanFrom(cursor);
+    const scanned = await finishScan();
     expect(scanned.size).toBe(keys.length);
     await notified.closed;
     // It has seen no key go.
@@ -221,25 +216,28 @@ describe.concurrent("slotless migrate under running proxies", () => {
     expect(events).not.toContain("del");
   });
 
-  test("a proxy asks for the pins in its configuration, and the former ones never come back by a restart", async () => {
-    await using cluster = await startCluster();
-    const config = await writeConfig(cluster, "");
-    await using proxy = await startProxy(cluster, { config });
-    await migrate(cluster, PIN);
-    await proxy.logged("which the configuration must get too");
-    expect(await proxy.call("CONFIG", "GET", "pin")).toEqual(["pin", "q:"]);
-    await expect(startProxy(cluster)).rejects.toThrow("give this proxy the recorded pins");
+  test.if(FULL)(
+    "a proxy asks for the pins in its configuration, and the former ones never come back by a restart",
+    async () => {
+      await using cluster = await startCluster();
+      const config = await writeConfig(cluster, "");
+      await using proxy = await startProxy(cluster, { config });
+      await migrate(cluster, PIN);
+      await proxy.logged("which the configuration must get too");
+      expect(await proxy.call("CONFIG", "GET", "pin")).toEqual(["pin", "q:"]);
+      await expect(startProxy(cluster)).rejects.toThrow("give this proxy the recorded pins");
 
-    await proxy.call("SET", "q:1", "v");
-    expect(await hangUp(proxy)).toContain("the configuration must get the pins in force");
-    await Bun.write(config, 'pin = ["q:"]');
-    expect(await hangUp(proxy)).not.toContain('"level":"warn"');
-    expect(await proxy.call("GET", "q:1")).toBe("v");
-    await proxy.stop();
-    await expect(startProxy(cluster)).rejects.toThrow("would hide 1 key");
-  });
+      await proxy.call("SET", "q:1", "v");
+      expect(await hangUp(proxy)).toContain("the configuration must get the pins in force");
+      await Bun.write(config, 'pin = ["q:"]');
+      expect(await hangUp(proxy)).not.toContain('"level":"warn"');
+      expect(await proxy.call("GET", "q:1")).toBe("v");
+      await proxy.stop();
+      await expect(startProxy(cluster)).rejects.toThrow("would hide 1 key");
+    },
+  );
 
-  test("moves nothing while a proxy is frozen, and fails no command of the others", async () => {
+  test.if(FULL)("moves nothing while a proxy is frozen, and fails no command of the others", async () => {
     await using running = await setUp({}, {});
     const { cluster, proxies } = running;
     await proxies[0].call("SET", "q:1", "v");

@@ -4,7 +4,7 @@ import fc from "fast-check";
 import { backends, FULL, startPair } from "../support/differential.ts";
 import { PINS, runTrial } from "./generated-trials.ts";
 
-const PROGRAMS = Number(process.env.PROGRAMS ?? (FULL ? 50 : 12));
+const PROGRAMS = Number(process.env.PROGRAMS ?? (FULL ? 50 : 6));
 const seeds = fc.noShrink(fc.noBias(fc.nat()));
 const statements = fc.array(seeds, { minLength: 1, maxLength: 10 });
 

@@ -125,6 +125,22 @@ describe.each(backends)("scripts on $name", (backend) => {
       );
     });
 
+    test("so it is once the script is loaded, however it makes the error", () => {
+      const makers = [
+        "return {err = ARGV[1]}",
+        "return {['er' .. 'r'] = ARGV[1]}",
+        "local t = {} t.err = ARGV[1] return t",
+        "local t = {} rawset(t, 'err', ARGV[1]) return t",
+        "return cjson.decode(ARGV[2])",
+        "local r = redis return r.error_reply(ARGV[1])",
+        "return redis.error_reply(ARGV[1])",
+        "return {ARGV[1]}",
+      ];
+      const text = "TRYAGAIN x";
+      const call = (maker) => run(`redis.call('INCR', KEYS[1]) ${maker}`, ["a"], text, JSON.stringify({ err: text }));
+      return same(...makers.flatMap((maker) => Array(10).fill(call(maker))), "GET a");
+    });
+
     test("a script without keys has its effects once, wherever its first key is", () =>
       same(
         ...["a", "b", "c", "b"].map((key) => run("return redis.call('INCR', ARGV[1])", [], key)),

@@ -14,6 +14,18 @@ export async function scanAll(connections, command = (cursor) => ["SCAN", cursor
   }
 }
 
+/** Takes a scan's first step, and gives the function that takes the others and gives all the names. */
+export async function beginScan(connection, ...options) {
+  const [cursor, first] = await connection.call("SCAN", 0, ...options);
+  return async () => {
+    const rest =
+      cursor === "0"
+        ? { found: [] }
+        : await scanAll(connection, (at) => ["SCAN", at === "0" ? cursor : at, ...options]);
+    return new Set([...first, ...rest.found]);
+  };
+}
+
 /** Sets `count` keys, and gives their names in order. */
 export async function populate(connection, count, prefix = "key:") {
   const keys = Array.from({ length: count }, (_, i) => prefix + i);

@@ -197,6 +197,25 @@ describe("on a cluster with replicas", () => {
     }
   });
 
+  test("so is one that races the reads of a key that another client has read before", async () => {
+    // More clients than workers, so that some share one with the first.
+    const clients = await Promise.all(Array.from({ length: 5 }, () => tracker(proxy)));
+    const [first, ...others] = clients;
+    const direct = await cluster.primaryOf("shared");
+    for (let round = 0; round < 100; round++) {
+      await first.call("GET", "shared");
+      for (const client of clients) client.pushes.length = 0;
+      for (const client of others) client.write("GET shared\r\n");
+      const written = direct.call("SET", "shared", round);
+      const values = await Promise.all(others.map((client) => client.read()));
+      await written;
+      for (const client of [first, ...others.filter((_, at) => values[at] !== `${round}`)])
+        expect(await until(() => client.pushes[0])).toEqual(changed("shared"));
+      for (const client of clients) await client.call("SET", "shared", "between");
+    }
+    for (const client of clients) client.close();
+  });
+
   test("a message waits for the reply of the read that it invalidates", async () => {
     using client = await tracker(proxy);
     await client.pipeline(["GET b", "GET a"]);

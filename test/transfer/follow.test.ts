@@ -3,6 +3,7 @@ import { loadSettings } from "../../src/config/load.ts";
 import { MIRROR_KEY } from "../../src/keyspace/reserved-keys.ts";
 import { Follower } from "../../src/transfer/follower.ts";
 import { openSides } from "../../src/transfer/side.ts";
+import { FULL } from "../support/differential.ts";
 import { runCli, spawnCli, startProxy } from "../support/proxy.ts";
 import { readKeys, runAll, writeSamples } from "../support/sample-keys.ts";
 import { startCluster, startStandalone } from "../support/servers.ts";
@@ -38,7 +39,7 @@ async function expectSame(original, copy, databases = [0]) {
 }
 
 describe.concurrent("slotless import --follow", () => {
-  test("a drain brings every kind of change, also those that no invalidation tells", async () => {
+  test.if(FULL)("a drain brings every kind of change, also those that no invalidation tells", async () => {
     await using source = await startStandalone();
     await using cluster = await startCluster();
     await using proxy = await startProxy(cluster, { pin: "bull:" });
@@ -103,29 +104,32 @@ describe.concurrent("slotless import --follow", () => {
     expect(await target.call("DEBUG", "DIGEST")).toBe(await source.call("DEBUG", "DIGEST"));
   });
 
-  test("goes back from a cluster with pins, through a moved slot, with its libraries and scripts", async () => {
-    await using cluster = await startCluster();
-    await using target = await startStandalone();
-    await using proxy = await startProxy(cluster, { pin: "bull:", pin_database: 2 });
-    using client = await proxy.connect();
-    await writeSamples(client, "bull:");
-    await runAll(client, ["SET moving 1", "SELECT 2", "SET a two", "SELECT 5", "SET a five", "SELECT 0"]);
-    await client.call("FUNCTION", "LOAD", library("one", 1));
-    await target.call("MSET", "bull:text", "stale", "bull:extra", "v", "__slotless:x{0}own", "v");
-    await using follower = await follow(cluster, target);
+  test.if(FULL)(
+    "goes back from a cluster with pins, through a moved slot, with its libraries and scripts",
+    async () => {
+      await using cluster = await startCluster();
+      await using target = await startStandalone();
+      await using proxy = await startProxy(cluster, { pin: "bull:", pin_database: 2 });
+      using client = await proxy.connect();
+      await writeSamples(client, "bull:");
+      await runAll(client, ["SET moving 1", "SELECT 2", "SET a two", "SELECT 5", "SET a five", "SELECT 0"]);
+      await client.call("FUNCTION", "LOAD", library("one", 1));
+      await target.call("MSET", "bull:text", "stale", "bull:extra", "v", "__slotless:x{0}own", "v");
+      await using follower = await follow(cluster, target);
 
-    const sha = await client.call("SCRIPT", "LOAD", "return 7");
-    await runAll(client, ["MSET a 1 b 2 bull:c 3", "DEL bull:set", "XACK bull:stream workers 3-1"]);
-    await cluster.moveSlotOf("moving");
-    await client.call("INCR", "moving");
-    await follower.drain();
-    expect(await target.call("DEL", "__slotless:x{0}own")).toBe(1);
-    await expectSame(proxy, target, [0, 2, 5]);
-    expect(await target.call("EVALSHA", sha, 0)).toBe(7);
-    expect((await target.call("FUNCTION", "LIST", "WITHCODE")).map((facts) => facts.at(-1))).toEqual([
-      library("one", 1),
-    ]);
-  });
+      const sha = await client.call("SCRIPT", "LOAD", "return 7");
+      await runAll(client, ["MSET a 1 b 2 bull:c 3", "DEL bull:set", "XACK bull:stream workers 3-1"]);
+      await cluster.moveSlotOf("moving");
+      await client.call("INCR", "moving");
+      await follower.drain();
+      expect(await target.call("DEL", "__slotless:x{0}own")).toBe(1);
+      await expectSame(proxy, target, [0, 2, 5]);
+      expect(await target.call("EVALSHA", sha, 0)).toBe(7);
+      expect((await target.call("FUNCTION", "LIST", "WITHCODE")).map((facts) => facts.at(-1))).toEqual([
+        library("one", 1),
+      ]);
+    },
+  );
 
   test("takes over a backend's keys only when told to, and runs until a signal", async () => {
     await using source = await startStandalone();

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { backends } from "../support/differential.ts";
+import { backends, FULL } from "../support/differential.ts";
 import { flags, runCli, spawnCli, startProxy } from "../support/proxy.ts";
 import { startRelay } from "../support/relay.ts";
 import { direct, RECORD, readKeys, recordOf, runAll, storedNames, writeSamples } from "../support/sample-keys.ts";
@@ -135,7 +135,7 @@ describe.concurrent("slotless import", () => {
     expect(running.stderr).toContain("lacks or differs in 2 keys");
   });
 
-  test("fails its verification after any change of either side behind the copy", async () => {
+  test.if(FULL)("fails its verification after any change of either side behind the copy", async () => {
     await using source = await startStandalone();
     await using target = await startStandalone();
     await using relay = await startRelay(target.primary);

@@ -1,5 +1,6 @@
 import { describe, expect, test } from "bun:test";
 import { journalKey } from "../../src/keyspace/reserved-keys.ts";
+import { FULL } from "../support/differential.ts";
 import { flags, runCli, spawnCli, startProxy } from "../support/proxy.ts";
 import { startRelayed } from "../support/relayed.ts";
 import { direct, RECORD, readKeys, recordOf, runAll, storedNames, writeSamples } from "../support/sample-keys.ts";
@@ -56,7 +57,7 @@ describe.concurrent("slotless migrate", () => {
     expect(await readAll(plain)).toEqual(contents);
   });
 
-  test("can be killed halfway, and proxies refuse its keys until it has run again", async () => {
+  test.if(FULL)("can be killed halfway, and proxies refuse its keys until it has run again", async () => {
     await using cluster = await startCluster();
     await using old = await startProxy(cluster);
     using client = await old.connect();
@@ -117,7 +118,7 @@ describe.concurrent("slotless migrate", () => {
     expect(await direct(cluster, "GET", `${PINNED}bull:1`)).toBe("delivered");
   });
 
-  test("changes nothing under an unfinished commit", async () => {
+  test.if(FULL)("changes nothing under an unfinished commit", async () => {
     await using relayed = await startRelayed();
     const { cluster, relays, proxy } = relayed;
     await proxy.call("SET", "a", "moved");
