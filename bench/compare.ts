@@ -1,6 +1,6 @@
 import { callOnce, field } from "./connection.ts";
 import type { Load } from "./loads.ts";
-import { cpuSeconds, forgetPeak, peakMegabytes } from "./processes.ts";
+import { cpuProfile, cpuSeconds, forgetPeak, peakMegabytes } from "./processes.ts";
 import { type Figures, ratios, type Sample } from "./results.ts";
 import type { Endpoint, Settings } from "./stage.ts";
 import { median, sum } from "./statistics.ts";
@@ -38,11 +38,13 @@ async function takeSample({ endpoint, load, cached, afterSample }: Entry, settin
   if (cached) await warmUp(load, settings.warmUp);
   const before = await counters(endpoint);
   forgetPeak(endpoint.pids);
+  const profileBefore = cpuProfile(endpoint.pids);
   const shardCpuBefore = cpuSeconds(endpoint.backend.pids);
   const proxyCpuBefore = cpuSeconds(endpoint.pids);
   const { requests, keysRead, keysWritten, throughput, p50Ms, p99Ms } = await load(settings.seconds);
   const proxyCpu = cpuSeconds(endpoint.pids) - proxyCpuBefore;
   const shardCpu = cpuSeconds(endpoint.backend.pids) - shardCpuBefore;
+  const profile = cpuProfile(endpoint.pids);
   const after = await counters(endpoint);
   await afterSample?.();
 
@@ -60,6 +62,8 @@ async function takeSample({ endpoint, load, cached, afterSample }: Entry, settin
   return {
     perCpuSecond: isProxy ? requests / proxyCpu : undefined,
     peakMegabytes: isProxy ? peakMegabytes(endpoint.pids) : undefined,
+    kernelShare: isProxy ? (profile.kernel - profileBefore.kernel) / proxyCpu : undefined,
+    engineShare: isProxy ? (profile.engine - profileBefore.engine) / proxyCpu : undefined,
     throughput,
     p50Ms,
     p99Ms,

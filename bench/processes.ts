@@ -21,6 +21,30 @@ export function cpuSeconds(pids: number[]): number {
   return total;
 }
 
+/** Of `cpuSeconds`: the time in the kernel, to a hundredth of a second, and that of Bun's compiler and collector threads. */
+export function cpuProfile(pids: number[]): { kernel: number; engine: number } {
+  let kernel = 0;
+  let engine = cpuSeconds(pids);
+  for (const pid of pids) {
+    kernel += Number(readFileSync(`/proc/${pid}/stat`, "utf8").split(") ")[1].split(" ")[12]) / 100;
+    // The engine's threads come and go, so the others are counted.
+    for (const thread of readdirSync(`/proc/${pid}/task`)) {
+      const isOwn = Number(thread) === pid || readIfThere(`/proc/${pid}/task/${thread}/comm`) === "Worker\n";
+      if (isOwn) engine -= Number.parseInt(readFileSync(`/proc/${pid}/task/${thread}/schedstat`, "utf8"), 10) / 1e9;
+    }
+  }
+  return { kernel, engine };
+}
+
+/** Null if its process or thread has ended since it was listed. */
+function readIfThere(path: string): string | null {
+  try {
+    return readFileSync(path, "utf8");
+  } catch {
+    return null;
+  }
+}
+
 function status(pid: number, field: string): string {
   const value = readFileSync(`/proc/${pid}/status`, "utf8").match(new RegExp(`^${field}:\\s*(\\S+)`, "m"))?.[1];
   if (value === undefined) throw new Error(`process ${pid} has no ${field}`);
@@ -40,13 +64,7 @@ export function forgetPeak(pids: number[]): void {
 
 /** A proxy behind a wrapper script is a child of the process that was started, so the whole group is measured. */
 export function groupMembers(leader: number): number[] {
-  const groupOf = (pid: number) => {
-    try {
-      return Number(status(pid, "NSpgid"));
-    } catch {
-      return undefined; // It ended while the list was being read.
-    }
-  };
+  const groupOf = (pid: number) => Number(readIfThere(`/proc/${pid}/status`)?.match(/^NSpgid:\s*(\d+)/m)?.[1]);
   return readdirSync("/proc")
     .map(Number)
     .filter((pid) => pid > 0 && groupOf(pid) === leader);

@@ -1,9 +1,15 @@
 import { type Figures, type Finding, type RowResult, type Run, SLOTLESS, standings } from "./results.ts";
+import { sum } from "./statistics.ts";
 
 function figure(value: number | undefined): string {
   if (value === undefined) return "";
   const digits = Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
   return value.toLocaleString("en-US", digits);
+}
+
+/** No median, since the kernel's time in one sample is known only coarsely. */
+function meanPercent(shares: number[]): string {
+  return `${Math.max(0, Math.round((100 * sum(shares)) / shares.length))}%`;
 }
 
 function verdict({ value, atLeast, atMost }: Omit<Finding, "what">): string {
@@ -71,6 +77,8 @@ const WIDE_HEADER = [
   "Range",
   "Target",
   "Proxy µs",
+  "Kernel",
+  "Engine",
   "Shards µs",
   "Shards' ratio",
   "Peak MB",
@@ -80,13 +88,15 @@ const WIDE_HEADER = [
 export function wideTable(rows: RowResult[], markdown: boolean, withTargets = true): string[] {
   const shardVerdict = (row: RowResult, value: number) =>
     withTargets ? verdict({ value, atMost: row.shardTarget }) : "";
-  const lines = standings(rows).map(({ row, figures: { name, medians }, against, ratio, shardRatio }) => [
+  const lines = standings(rows).map(({ row, figures: { name, medians, samples }, against, ratio, shardRatio }) => [
     name === SLOTLESS ? row.title : `${row.title} (${name})`,
     against,
     ratio.median.toFixed(2),
     `${ratio.lowest.toFixed(2)}–${ratio.highest.toFixed(2)}`,
     verdict({ value: ratio.median, atLeast: row.target }),
     figure(1e6 / Number(medians.perCpuSecond)),
+    meanPercent(samples.map(({ kernelShare = 0 }) => kernelShare)),
+    meanPercent(samples.map(({ engineShare = 0 }) => engineShare)),
     figure(medians.shardCpuMicroseconds),
     `${shardRatio?.toFixed(2) ?? ""} ${shardVerdict(row, Number(shardRatio))}`.trim(),
     figure(medians.peakMegabytes),

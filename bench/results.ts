@@ -37,6 +37,9 @@ export interface Figures {
 export interface Sample {
   perCpuSecond?: number;
   peakMegabytes?: number;
+  /** Of the proxy's CPU time. See `cpuProfile`. */
+  kernelShare?: number;
+  engineShare?: number;
   throughput: number;
   p50Ms: number;
   p99Ms: number;

@@ -1,12 +1,12 @@
 import type { Chunk } from "../resp/chunk.ts";
-import { type Encodable, encodeCommand } from "../resp/frame.ts";
+import { digitsOf, type Encodable, encodeCommand, writeHeader } from "../resp/frame.ts";
 import type { Outbox } from "../resp/outbox.ts";
 import { integer, OK } from "../resp/replies.ts";
 import { type Protocol, Reply } from "../resp/reply.ts";
 import { outcomeUnknown } from "./failures.ts";
 import type { Node } from "./node.ts";
 
-const [LF, STAR, MINUS, ZERO] = Buffer.from("\n*-0");
+const [LF, STAR, MINUS] = Buffer.from("\n*-");
 
 /** Running it twice does no harm, so it is sent again when its link dies. */
 export const REPEATABLE = 1;
@@ -284,13 +284,9 @@ export class Block extends Call implements Absorbing {
     let at = 0;
     for (let lines = 1 + this.tripwires + this.unseen; lines > 0; at++) if (bytes[at] === LF) lines--;
     // The new header takes the end of what is left out, and is no longer than the old one.
-    at -= 2;
-    let count = this.count - this.unseen;
-    do {
-      bytes[--at] = ZERO + (count % 10);
-      count = Math.floor(count / 10);
-    } while (count > 0);
-    bytes[--at] = STAR;
+    const count = this.count - this.unseen;
+    at -= "*\r\n".length + digitsOf(count);
+    writeHeader(bytes, at, STAR, count);
     return Reply.of(bytes, at);
   }
 }

@@ -134,14 +134,14 @@ export class Frame {
 /** A command's arguments, or the command as it is sent. */
 export type Encodable = Argument[] | Buffer;
 
-function digitsOf(count: number): number {
+export function digitsOf(count: number): number {
   let digits = 1;
   for (let limit = 10; limit <= count; limit *= 10) digits++;
   return digits;
 }
 
 /** Returns where the line ends. */
-function writeHeader(bytes: Buffer, start: number, type: number, count: number): number {
+export function writeHeader(bytes: Buffer, start: number, type: number, count: number): number {
   const end = start + 1 + digitsOf(count);
   bytes[start] = type;
   for (let at = end - 1, rest = count; at > start; rest = Math.floor(rest / 10)) bytes[at--] = ZERO + (rest % 10);

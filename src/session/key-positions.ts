@@ -104,10 +104,14 @@ export function keysAreKnown(spec: CommandSpec): boolean {
 
 /** The first key, the last (from the end if negative) and the step, for a command whose keys are always one range. */
 export function plainRangeOf({ name, keys }: CommandSpec): [number, number, number] | null {
-  if (keys.length !== 1 || BY_HAND.has(name)) return null;
-  const [{ index, keyword, range }] = keys;
-  if (keyword !== null || range === null || range.limit > 1) return null;
-  return [index, range.last < 0 ? range.last : index + range.last, range.step];
+  if (keys.length === 0 || BY_HAND.has(name)) return null;
+  const first = keys[0].index;
+  const { index, range } = keys[keys.length - 1];
+  // As in RENAME and SUNIONSTORE, single keys may come straight before the range.
+  const adjoins = (spec: KeySpec, at: number): boolean =>
+    spec.keyword === null && spec.index === first + at && (at === keys.length - 1 || spec.range?.last === 0);
+  if (!keys.every(adjoins) || range === null || range.limit > 1 || (keys.length > 1 && range.step !== 1)) return null;
+  return [first, range.last < 0 ? range.last : index + range.last, range.step];
 }
 
 /** The place of the count, for a command whose keys always come straight behind one. Else 0. */

@@ -7,6 +7,8 @@ import { arrayHeaderEnd, INCOMPLETE, plainValueEnd } from "../../resp/reply-read
 import { headerOfArray, NONE, type SlotGroups } from "./groups.ts";
 
 const ZERO = 0x30;
+const NONE_FOUND = Buffer.from(":0\r\n").readInt32LE();
+const ONE_BIT = 1 << 8;
 
 /** It is used for one command after another. */
 export abstract class Merge {
@@ -45,6 +47,12 @@ export class Sum extends Merge {
   }
 
   override take(_first: number, bytes: Buffer, start: number, end: number): number {
+    // A slot mostly has one key, so the reply is :0 or :1.
+    const word = start + 4 <= end ? bytes.readInt32LE(start) : 0;
+    if ((word & ~ONE_BIT) === NONE_FOUND) {
+      this.#total += (word & ONE_BIT) >> 8;
+      return start + 4;
+    }
     const next = plainValueEnd(bytes, start, end);
     let count = 0;
     for (let at = start + 1; at < next - 2; at++) count = count * 10 + bytes[at] - ZERO;
