@@ -6,7 +6,7 @@ import { type ProxyContext, perWorker } from "../session/proxy-context.ts";
 import type { Session } from "../session/session.ts";
 import type { Blinds } from "./protocol/blinds.ts";
 import { Claims } from "./protocol/claims.ts";
-import { transact } from "./protocol/commit.ts";
+import { type Commit, type Round, transact } from "./protocol/commit.ts";
 import type { Gates } from "./protocol/gates.ts";
 import { Interrupted } from "./protocol/sending.ts";
 import type { Step } from "./protocol/units.ts";
@@ -148,12 +148,10 @@ function blindsOf(jobs: Set<WriteJob>): Blinds | undefined {
   return count === blinds?.slots.length ? blinds : undefined;
 }
 
-/** `vet` runs under the gate, and ends the jobs that are not to be written. */
-export function writing<Kind extends WriteJob>(
-  gates: Gates,
-  protocol: Protocol,
-  vet?: (jobs: Set<Kind>, end: (job: Kind) => void) => Promise<unknown>,
-): Run<Kind> {
+/** Ends the jobs that are not to be written. It runs under the gate, and may be able to tell only once for each. */
+export type Vet<Kind> = (jobs: Set<Kind>, end: (job: Kind) => void, patienceMs: number | undefined) => Promise<unknown>;
+
+export function writing<Kind extends WriteJob>(gates: Gates, protocol: Protocol, vet?: Vet<Kind>): Run<Kind> {
   return (jobs, claims, patienceMs, end) => {
     const onProgress = (): void => {
       for (const job of jobs) {
@@ -162,14 +160,25 @@ export function writing<Kind extends WriteJob>(
         job.succeed();
       }
     };
-    const writes = transact(gates, claims, { patienceMs }, async (commit) => {
-      if (vet !== undefined) await vet(jobs, end);
-      if (jobs.size === 0) return;
+    const write = (commit: Commit, approve?: Round["approve"]): Promise<void> => {
       commit.needsMemory = jobs.values().some((job) => job.needsMemory);
       const steps: Step[] = [];
       const blinds = blindsOf(jobs);
       if (blinds === undefined) for (const job of jobs) for (const step of job.steps) steps.push(step);
-      await commit.write({ steps, blinds, protocol, onProgress });
+      return commit.write({ steps, blinds, protocol, approve, onProgress });
+    };
+    const writes = transact(gates, claims, { patienceMs }, async (commit) => {
+      if (vet === undefined) return write(commit);
+      const { size } = jobs;
+      let keptAll = false;
+      const approve = async (): Promise<boolean> => {
+        await vet(jobs, end, patienceMs);
+        keptAll = jobs.size === size;
+        return keptAll;
+      };
+      // Several are prepared first: if one job's shard refuses, the others can still be vetted when they run alone.
+      await (size > 1 ? write(commit, approve) : approve());
+      if (jobs.size > 0 && (size === 1 || !keptAll)) await write(commit);
     });
     return writes.then(onProgress);
   };

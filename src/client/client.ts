@@ -130,7 +130,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   onPeerClosed(): void {
     this.#peerClosed = true;
     // As in Redis, a client that hangs up while it is blocked has left, and must be given nothing.
-    if (this.session.blocker !== null || this.lingeringSince !== 0) this.close();
+    if (this.session.blocker !== null || this.lingeringSince !== 0) this.#flushAndClose();
     else this.drain();
   }
 
@@ -158,7 +158,7 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   onBlocked(): void {
     this.#outbox.expectMore(false);
     this.#inFlight.passPushes();
-    if (this.#peerClosed) this.close();
+    if (this.#peerClosed) this.#flushAndClose();
     else if (this.#inputClosed) queueMicrotask(() => this.session.blocker?.unblock("timeout"));
     else this.#regulate();
   }
@@ -289,8 +289,11 @@ export class Client implements Connection, RequestQueue, SocketOwner {
   }
 
   #checkReplies(): void {
-    if (this.outputSize > SMALLEST_LIMIT)
-      this.#checkOutput(this.session.proxy.settings.max_client_output, "max_client_output");
+    if (this.outputSize <= SMALLEST_LIMIT) return;
+    const limit = this.session.proxy.settings.max_client_output;
+    // Replies that only wait for company must not bring it to its limit.
+    if (2 * this.outputSize > limit) this.#outbox.expectMore(false);
+    this.#checkOutput(limit, "max_client_output");
   }
 
   writesAnswered(): Promise<unknown> {
@@ -380,6 +383,12 @@ export class Client implements Connection, RequestQueue, SocketOwner {
     this.lingeringSince = Date.now();
     this.session.dropFeatures();
     this.#socket.shutdown();
+  }
+
+  /** It may still read the replies from before the command that blocks. */
+  #flushAndClose(): void {
+    this.#outbox.flush();
+    this.close();
   }
 
   close(): void {

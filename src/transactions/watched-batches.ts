@@ -1,5 +1,5 @@
 // Watched transactions across slots. Those of one turn share a gate and a commit, unless one could abort another.
-import { Batches, type WriteJob, writing } from "../atomic/batches.ts";
+import { Batches, type Vet, type WriteJob, writing } from "../atomic/batches.ts";
 import { nilArray } from "../resp/replies.ts";
 import type { Protocol, Reply } from "../resp/reply.ts";
 import { replyFor } from "../session/execute.ts";
@@ -14,10 +14,12 @@ interface WatchedJob extends WriteJob {
 }
 
 function batchesIn({ gates }: ProxyContext, protocol: Protocol): Batches<WatchedJob> {
-  const dropChanged = (jobs: Set<WatchedJob>, end: (job: WatchedJob) => void): Promise<unknown> =>
+  const dropChanged: Vet<WatchedJob> = (jobs, end, patienceMs) =>
     Promise.all(
       Array.from(jobs, async (job) => {
-        const verdict = await job.watch.isUnchanged().catch(replyFor);
+        const check = job.watch.isUnchanged().catch(replyFor);
+        // One that watches a key on a stalled shard is aborted, as it holds up the others.
+        const verdict = (patienceMs === undefined || (await gates.within(patienceMs, check))) && (await check);
         if (verdict === true) return;
         end(job);
         if (verdict === false) job.abort(nilArray(protocol));

@@ -108,6 +108,20 @@ test("a client that half-closes gets every reply", async () => {
   expect((await readBytes(client, Number.POSITIVE_INFINITY)).length).toBe(20 * (MB + `$${MB}\r\n\r\n`.length));
 });
 
+test.each(["BLPOP nothing 0", "WAIT 1 0"])("also those before a %s, in which it is closed", async (blocking) => {
+  await using proxy = await startProxy(server);
+  using client = await deaf(proxy);
+  client.end(`SET before 1\r\n${blocking}\r\n`);
+  expect(await readBytes(client, Number.POSITIVE_INFINITY)).toBe("+OK\r\n");
+});
+
+test("replies that wait for the rest of their pipeline do not reach max_client_output", async () => {
+  await using proxy = await startProxy(server, { max_client_output: 4096 });
+  using client = await proxy.connect();
+  const pairs = Array.from({ length: 20 }, () => ["GETRANGE big 0 999", "CONFIG GET maxmemory"]);
+  expect(await client.pipeline(pairs.flat())).toHaveLength(40);
+});
+
 test("a client that does not read stops costing the backend, and others go on", async () => {
   await using proxy = await startProxy(server);
   using client = await deaf(proxy);

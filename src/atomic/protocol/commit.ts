@@ -47,6 +47,8 @@ export interface Round {
   blinds?: Blinds;
   protocol: Protocol;
   scratch?: Scratch[];
+  /** Asked once nothing else stands in the round's way. If it refuses, nothing is written, and another round may follow. */
+  approve?(): Promise<boolean>;
   /** Some steps have their replies. */
   onProgress?(): void;
 }
@@ -244,6 +246,7 @@ export class Commit {
       return this.#commit({ ...round, units, blinds: round.blinds ?? Blinds.of(blind.flat()) }, all(reads));
     }
     await this.#patiently(all(reads), 0);
+    if (round.approve !== undefined && !(await round.approve())) return;
     hold.check();
     if (groups.length > 0) await this.#writeAlone(new Unit(groups[0][0].slot, groups[0]), protocol);
     this.wrote ||= writes;
@@ -321,6 +324,7 @@ export class Commit {
     const prepared = this.#prepare(round);
     await this.#patiently(all([prepared, reads]), size);
     const shares = await prepared;
+    if (round.approve !== undefined && !(await round.approve())) return;
     this.hold.check();
     const doubted = new Set<number>();
     if ((await this.#decide()) && (await this.#apply(round, shares, doubted))) return;

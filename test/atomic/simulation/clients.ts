@@ -47,12 +47,14 @@ export function inventOperation({ scheduler, keys, kinds }, id) {
   const tasks = tasksOf[kind]().map((task, at) => ({ name: `${id}.${at}`, reads: [], writes: [], ...task }));
   const protocol = scheduler.chance(0.2) ? 3 : 2;
   const claimsAll = kind === "steps" && scheduler.chance(0.1);
-  return { id, kind, tasks, protocol, claimsAll, needsMemory: scheduler.chance(0.5) };
+  // As when a batch loses a watched transaction, more writes are prepared first, and then not approved.
+  const withdrawn = kind === "multi" && scheduler.chance(0.3) ? writes(any, 1, 2) : [];
+  return { id, kind, tasks, withdrawn, protocol, claimsAll, needsMemory: scheduler.chance(0.5) };
 }
 
-function claimsOf({ tasks, claimsAll }) {
+function claimsOf({ tasks, claimsAll, withdrawn = [] }) {
   const claims = claimsAll ? Claims.of(EVERY_SLOT, claimOf(EVERY_KEY, true)) : new Claims();
-  for (const { reads, writes } of tasks) {
+  for (const { reads, writes } of [...tasks, { reads: [], writes: withdrawn }]) {
     for (const key of reads) claims.add(slotOfKey(key), claimOf(hashKey(key), false));
     for (const [, key] of writes) claims.add(slotOfKey(key), claimOf(hashKey(key), true));
   }
@@ -149,9 +151,17 @@ function storedOf(task) {
 }
 
 async function runTransaction(host, operation) {
-  const { tasks, protocol, needsMemory } = operation;
+  const { tasks, protocol, needsMemory, withdrawn = [] } = operation;
   const steps = await transact(host.gates, claimsOf(operation), { stepwise: tasks.length > 1 }, async (commit) => {
     commit.needsMemory = needsMemory;
+    if (withdrawn.length > 0) {
+      const never = ([how, key]) => stepOf(how === "SET" ? "blind" : "write", [how, key, `${operation.id}.9=0;`]);
+      await commit.write({
+        steps: [...withdrawn, ...tasks[0].writes].map(never),
+        protocol,
+        approve: async () => false,
+      });
+    }
     if (tasks.length === 1) return runTask(host, commit, tasks[0], protocol);
     const kept = tasks.map(storedOf);
     const done = [];
