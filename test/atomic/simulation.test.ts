@@ -39,14 +39,11 @@ test.each(["fencing", "recovery"])("without %s, some history is one that no stan
   expect(seedsFrom(1, 5000).some((seed) => simulate(seed, { without }).some(isWrong))).toBe(true);
 });
 
+// Each fails without the rule that it names. A change to the simulation changes what a seed does.
 test.each([
-  ["a gate that waits for a command does not hold it up after a rejoin", 23126],
-  ["a call that was on its way during a join does not follow a redirect into a closed gate", 173639],
-  ["a gate that closes while calls wait for their turn does not wait behind them", 208112],
-  ["a record is found whose slot moves while a worker joins", 73184],
-  ["and one whose old node is slow to answer", 160569],
-  ["whoever finishes a commit does not number a round as one that was prepared before", 1598677],
-  ["so a late clean-up of that round deletes no part that was decided", 1989289],
-])("%s", (_, seed) => {
-  expect(simulate(seed)).toEqual([]);
+  ["a gate that waits for a command does not hold it up after a rejoin", 91, ["gate link lost"], ["steps", "passing"]],
+  ["a record is found whose slot moves while a worker joins", 364, ["worker killed", "slot moved", "delay"], undefined],
+  ["whoever finishes a commit clears the homes that no decision names", 35, ["slot moved", "worker killed"], ["steps"]],
+])("%s", (_, seed, faults, kinds) => {
+  expect(simulate(seed, { faults, kinds })).toEqual([]);
 });

@@ -88,7 +88,7 @@ describe("a shard in trouble concerns only the transaction that needs it", () =>
 
   test("a frozen one that is only watched", async () => {
     const [troubled, other] = await withTrouble("{c}1", freeze);
-    expect(troubled).toBeOneOf([BOTH_RAN, "*-1\r\n"]);
+    expect([BOTH_RAN, "*-1\r\n"]).toContain(troubled);
     expect(other).toBe(BOTH_RAN);
   });
 });

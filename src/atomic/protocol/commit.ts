@@ -114,7 +114,7 @@ export class Commit {
   readonly #gates: Gates;
   readonly #journal: Journal;
   readonly #adopted: boolean;
-  #decider = -1;
+  #decider = NO_HOME;
   #round = 0;
   /** The latest that may have been stored, and whether its round has been applied. */
   #decision: Decision | null = null;
@@ -359,7 +359,7 @@ export class Commit {
     const { hold } = this;
     if (this.#unused.length > 0) {
       await this.settled();
-      await hold.fenced();
+      if (hold.hasLostCalls) await hold.fenced();
       await this.#clearUnused();
     }
     const round = ++this.#round;
@@ -391,7 +391,8 @@ export class Commit {
     if ((this.#decision === null && this.#resumesAt !== null) || this.#script !== null)
       for (const node of this.#nodesWithoutIntent()) shareOn(node, 0);
     const shares = [...byNode.values()];
-    if (this.#decision === null) this.#decider = shares[0].home;
+    // An intent of an earlier try names it, and whoever finds that one must find the decision.
+    if (this.#decider === NO_HOME) this.#decider = shares[0].home;
     this.#unused = shares.map(({ work }) => work);
     if (!this.#adopted) this.#lock ??= this.#gates.lock(lockOn(this.#journal.id));
     const evenIfFull = !this.needsMemory || this.wrote;
