@@ -42,7 +42,13 @@ test.each(["fencing", "recovery"])("without %s, some history is one that no stan
 // Each fails without the rule that it names. A change to the simulation changes what a seed does.
 test.each([
   ["a gate that waits for a command does not hold it up after a rejoin", 91, ["gate link lost"], ["steps", "passing"]],
-  ["a record is found whose slot moves while a worker joins", 364, ["worker killed", "slot moved", "delay"], undefined],
+  [
+    "a record is found whose slot moves while a worker joins",
+    13852,
+    ["worker killed", "slot moved", "delay"],
+    undefined,
+  ],
+  ["a commit that is prepared again keeps its decider", 2408, ["worker killed"], ["multi"]],
   ["whoever finishes a commit clears the homes that no decision names", 35, ["slot moved", "worker killed"], ["steps"]],
 ])("%s", (_, seed, faults, kinds) => {
   expect(simulate(seed, { faults, kinds })).toEqual([]);
