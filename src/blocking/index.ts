@@ -20,7 +20,7 @@ import { serveWaitQueues } from "./wait-queue.ts";
 import { serveWakings } from "./waking.ts";
 
 export { hasWaiters } from "./presence.ts";
-export { wakingWaiters } from "./waking.ts";
+export { wakingWaiters, wokenWaiters } from "./waking.ts";
 
 function blocking(pop: Pop, firstTry?: "LPOP" | "RPOP"): Policy {
   const waiting = new Alone(

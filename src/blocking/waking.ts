@@ -46,6 +46,8 @@ interface Question {
 }
 
 const waiterMovesOf = perWorker(() => new Set<WaiterMove>());
+/** Of the writes that have been answered, and whose waiters are being served. */
+const servingsOf = perWorker(() => new Set<Promise<void>>());
 const waitersServed = new Topic<Question, void>("waiters served");
 
 async function serve(proxy: ProxyContext, { keys, before, after }: Question): Promise<void> {
@@ -62,6 +64,12 @@ export function serveWakings(proxy: ProxyContext): void {
 async function awaitWaiters(proxy: ProxyContext, keys: string[], after = 0): Promise<void> {
   const question = { keys, before: proxy.counters.total(Count.wait_tickets_total) + 1, after };
   await waitAtMost(LONGEST_HOLD_MS, askEveryWorker(proxy, waitersServed, question, serve)).catch(() => {});
+}
+
+/** Resolves once the waiters are served that this worker's clients have woken so far. Null if they are. */
+export function wokenWaiters(proxy: ProxyContext): Promise<unknown> | null {
+  const servings = servingsOf(proxy);
+  return servings.size === 0 ? null : Promise.all(servings);
 }
 
 /** Runs a waiter's move from the command's first key to its second, so that whoever woke it can follow the element. */
@@ -118,9 +126,12 @@ class Waking implements Feature {
 
   onAnswered(): void {
     if (--this.#unanswered > 0) return;
-    const served = awaitWaiters(this.#session.proxy, [...this.#keys]).then(() => {
+    const { proxy } = this.#session;
+    const served = awaitWaiters(proxy, [...this.#keys]).then(() => {
+      servingsOf(proxy).delete(served);
       if (this.#served === served && this.#unanswered === 0) this.#session.drop(this);
     });
+    servingsOf(proxy).add(served);
     this.#served = served;
   }
 

@@ -6,7 +6,7 @@ import { databaseWrittenBy } from "../atomic/moves/databases.ts";
 import { isFreeToSend } from "../atomic/passing.ts";
 import { Claims } from "../atomic/protocol/claims.ts";
 import { GUARDED, MULTI_KEY, NO_SLOT } from "../backend/call.ts";
-import { hasWaiters } from "../blocking/index.ts";
+import { hasWaiters, wokenWaiters } from "../blocking/index.ts";
 import { error } from "../resp/replies.ts";
 import type { Reply } from "../resp/reply.ts";
 import { ownDenial } from "../rights/index.ts";
@@ -173,6 +173,9 @@ async function run(exec: Invocation): Promise<Reply> {
   const watch = session.find(Watch);
   session.drop(transaction);
   try {
+    // On a standalone a woken BLMOVE has written its destination by the time that the push is answered.
+    const woken = watch === undefined ? null : wokenWaiters(exec.proxy);
+    if (woken !== null) await woken;
     const plain = PlainTransaction.of(exec, transaction)?.runAlone(exec, watch);
     return await (plain?.finally(() => noteWrites(exec, transaction.queued)) ??
       runQueued(exec, transaction.queued, watch));

@@ -219,3 +219,17 @@ describe("what was popped for a client that left meanwhile", () => {
     await until(async () => (await node.call("LRANGE", "a", 0, -1)).join() === "1,2");
   });
 });
+
+test("a watch on a woken move's destination aborts an EXEC that follows the push", async () => {
+  await using cluster = await startCluster();
+  await using proxy = await startProxy(cluster, { workers: 1 });
+  using pusher = await proxy.connect();
+  using watcher = await proxy.connect();
+  for (const round of range(20)) {
+    using mover = await blockedIn(proxy, "BRPOPLPUSH a b 0");
+    await watcher.pipeline(["WATCH b", "MULTI", "GET c"]);
+    await pusher.call("LPUSH", "a", round);
+    expect(await watcher.call("EXEC")).toBeNull();
+    expect(await mover.read()).toBe(round);
+  }
+});
