@@ -6,11 +6,10 @@
 //
 // A transaction whose commands need each other's results takes a round for each, and stores the steps that remain.
 // A script needs one round. Its calls then write by themselves, each together with its entry in the script's log.
-import { isOutcomeUnknown, notRun, outcomeUnknown, rejected, unsettled } from "../../backend/failures.ts";
-import { type Argument, NO_BYTES } from "../../resp/frame.ts";
+import { isOutcomeUnknown, notRun, outcomeUnknown } from "../../backend/failures.ts";
 import { ErrorReply } from "../../resp/replies.ts";
 import type { Protocol } from "../../resp/reply.ts";
-import { applyBlinds, type BlindShare, Blinds, LONGEST_BLIND } from "./blinds.ts";
+import { applyBlinds, Blinds, LONGEST_BLIND } from "./blinds.ts";
 import { type Claims, lockOn } from "./claims.ts";
 import type { Entry } from "./gate-table.ts";
 import type { Finishing, GateOptions, Gates } from "./gates.ts";
@@ -19,8 +18,9 @@ import type { Call, Primary } from "./host.ts";
 import { Journal, type LogPlace } from "./journal.ts";
 import { NO_HOME } from "./messages.ts";
 import { type Decision, partKey, type Work } from "./records.ts";
-import { all, CALLS_IN_A_TURN, Interrupted, nextTurn, paced, primaryOf, send } from "./sending.ts";
-import { applyAlone, applyPart, requireRights, type Step, storeWithParts, Unit, write } from "./units.ts";
+import { all, Interrupted, nextTurn, paced, primaryOf, send } from "./sending.ts";
+import { requireFit, type Scratch, type Share, shareOut, sizeOf, storeShare, type Writes } from "./shares.ts";
+import { applyAlone, applyPart, requireRights, type Step, Unit, write } from "./units.ts";
 
 const RETRY_MS = 10;
 /** A failed commit's answer waits this long for its records to go. */
@@ -29,16 +29,6 @@ const CLEARING_MS = 100;
 const MANY_STEPS = 16_384;
 /** Of the number from which a finisher counts its rounds. Lua's cjson reads it too. */
 const ROUND_BITS = 48;
-
-/** A value that a step needs, and that could fail to load. It is loaded while that can still end the commit. */
-export interface Scratch {
-  slot: number;
-  database: number;
-  key: string;
-  /** Makes the key. */
-  command: Argument[];
-  size: number;
-}
 
 export interface Round {
   /** Each gets its reply. With none, the round only notes that the transaction has come this far. */
@@ -53,21 +43,7 @@ export interface Round {
   onProgress?(): void;
 }
 
-/** A round whose writes are sorted by the way in which they are stored. */
-interface Sorted extends Round {
-  units: Unit[];
-  blinds: Blinds;
-}
-
-/** One node's part in a round. */
-interface Share {
-  node: Primary;
-  home: number;
-  units: Unit[];
-  blinds: BlindShare;
-  scratch: Scratch[];
-  work: Work;
-}
+type Sorted = Round & Writes;
 
 /** What a decision stores of a script: the end of its log that no node has yet, and all else that a replay needs. */
 export interface Checkpoint {
@@ -88,10 +64,6 @@ export interface Adopted {
   decider: number;
   decision: Decision;
   rest: unknown[];
-}
-
-function sizeOf(items: { size: number }[]): number {
-  return items.reduce((total, { size }) => total + size, 0);
 }
 
 function isShortBlind({ kind, database, command }: Step): boolean {
@@ -355,104 +327,32 @@ export class Commit {
     throw new Interrupted(notRun(`${this.hold.troubled} has not answered for ${patienceMs} ms`));
   }
 
-  async #prepare({ scratch = [], units, blinds }: Sorted): Promise<Share[]> {
+  async #prepare(round: Sorted): Promise<Share[]> {
     const { hold } = this;
     if (this.#unused.length > 0) {
       await this.settled();
       if (hold.hasLostCalls) await hold.fenced();
       await this.#clearUnused();
     }
-    const round = ++this.#round;
-    const byNode = new Map<Primary, Share>();
-    const shareOn = (node: Primary, slot: number): Share =>
-      byNode.get(node) ??
-      byNode.getOrInsertComputed(node, () => {
-        const { home } = hold.sectionOn(node, slot);
-        if (home === NO_HOME) throw new Interrupted(unsettled(slot));
-        const work = { round, parts: [], inline: [], scratch: [] };
-        return { node, home, units: [], blinds: { indexes: [], bytes: NO_BYTES }, scratch: [], work };
-      });
-    for (const unit of units) {
-      const share = shareOn(hold.keeperOf(unit.slot), unit.slot);
-      share.units.push(unit);
-      share.work.parts.push([unit.slot, partKey(unit.slot, this.#journal.id, round)]);
-    }
-    blinds.slots.forEach((slot, at) => {
-      const share = shareOn(hold.keeperOf(slot), slot);
-      share.blinds.indexes.push(at);
-      share.work.inline.push(slot);
-    });
-    for (const value of scratch) {
-      const share = shareOn(hold.keeperOf(value.slot), value.slot);
-      share.scratch.push(value);
-      share.work.scratch.push([value.slot, value.database, value.key]);
-    }
     // The later steps need every key that the gate is closed on.
-    if ((this.#decision === null && this.#resumesAt !== null) || this.#script !== null)
-      for (const node of this.#nodesWithoutIntent()) shareOn(node, 0);
-    const shares = [...byNode.values()];
+    const needsAll = (this.#decision === null && this.#resumesAt !== null) || this.#script !== null;
+    const shares = shareOut(hold, this.#journal.id, ++this.#round, round, needsAll ? this.#nodesWithoutIntent() : []);
     // An intent of an earlier try names it, and whoever finds that one must find the decision.
     if (this.#decider === NO_HOME) this.#decider = shares[0].home;
     this.#unused = shares.map(({ work }) => work);
     if (!this.#adopted) this.#lock ??= this.#gates.lock(lockOn(this.#journal.id));
-    const evenIfFull = !this.needsMemory || this.wrote;
-    await all(shares.map((share) => this.#store(share, blinds, evenIfFull)));
+    await all(shares.map((share) => this.#store(share, round.blinds)));
     return shares;
   }
 
-  async #store(share: Share, blinds: Blinds, evenIfFull: boolean): Promise<void> {
-    const { node, home, units, scratch, work } = share;
-    const { indexes } = share.blinds;
-    const { hold } = this;
-    const { host } = this.#gates;
-    const claims = this.#adopted ? [] : hold.sectionOn(node, home).claims.list;
+  #store(share: Share, blinds: Blinds): Promise<void> {
+    const { node, home } = share;
+    const claims = this.#adopted ? [] : this.hold.sectionOn(node, home).claims.list;
     const script = this.#script !== null && this.rest.length === 1 ? (true as const) : undefined;
-    const intent = { decider: this.#decider, claims, script };
-    const isNew = this.#decision?.homes.includes(home) !== true;
-    const head = JSON.stringify(work) + (indexes.length > 0 ? "\n" : "");
-    const storedWork = blinds.join(head, indexes);
-    share.blinds.bytes = storedWork.subarray(head.length);
-    const entry = this.#journal.entry(home, { intent: isNew ? intent : undefined }, storedWork);
-    const parts = units.map(({ slot, commands }, at) => ({
-      slot,
-      key: work.parts[at][1],
-      bytes: Buffer.concat(commands),
-    }));
-    this.#requireFit([...entry, ...parts.map(({ bytes }) => bytes)]);
-    const commands = (): Buffer[] => [
-      ...units.flatMap((unit) => unit.commands),
-      ...indexes.map((at) => blinds.commandAt(at)),
-    ];
+    const intent = this.#decision?.homes.includes(home) ? undefined : { decider: this.#decider, claims, script };
+    const evenIfFull = !this.needsMemory || this.wrote;
     this.#homes.add(home);
-    const isSmall = parts.length <= CALLS_IN_A_TURN && host.allowanceMs(sizeOf(units)) === 0;
-    // No key is stored before the record that leads to it.
-    const store = async (): Promise<void> => {
-      const flat = isSmall ? parts.flatMap(({ key, bytes }) => [key, bytes]) : [];
-      const hasParts = flat.length > 0 && (await storeWithParts(hold, home, entry, flat));
-      if (!hasParts) await write(hold, home, entry, evenIfFull, { settledOnly: true });
-      await all([
-        ...paced(host, hasParts ? [] : parts, ({ slot, key, bytes }) =>
-          write(hold, slot, ["SET", key, bytes], evenIfFull, { settledOnly: true, size: bytes.length }),
-        ),
-        ...scratch.map(({ slot, command, database, size }) =>
-          write(hold, slot, command, evenIfFull, { settledOnly: true, database, size }),
-        ),
-      ]);
-    };
-    const checksRights = host.restricted && units.length + indexes.length > 0;
-    await (checksRights ? all([store(), requireRights(hold, home, commands())]) : store());
-    // A write that changes nothing, and that a node refuses if the parts themselves have filled it.
-    const tight = this.wrote ? undefined : units.find(({ needsRoom }) => needsRoom);
-    if (tight)
-      await write(hold, tight.slot, ["SET", partKey(tight.slot, this.#journal.id, work.round), "", "NX"], false);
-  }
-
-  /** A longer argument would make the node close a link that other clients share. */
-  #requireFit(args: Argument[]): void {
-    const { longestArgument } = this.#gates.host;
-    if (args.every((arg) => typeof arg === "number" || arg.length <= longestArgument)) return;
-    const cause = `a shard's part of the work across slots is larger than proto-max-bulk-len (${longestArgument} bytes)`;
-    throw new ErrorReply(rejected(cause));
+    return storeShare(this.hold, this.#journal, share, blinds, { intent, evenIfFull, mayEnd: !this.wrote });
   }
 
   /** False when it is not known whether the node stored the decision. Throws when it did not. */
@@ -465,7 +365,7 @@ export class Commit {
     const entry = this.#journal.entry(this.#decider, { decision, rest });
     if (checkpoint?.entries)
       entry.push(this.#journal.placeInLog(this.#decider, this.next - 1, checkpoint.offset).field, checkpoint.entries);
-    this.#requireFit(entry);
+    requireFit(this.#gates.host, entry);
     this.#decision = decision;
     this.wrote = hold.committing = true;
     this.#applied = false;

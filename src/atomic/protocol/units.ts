@@ -1,5 +1,5 @@
 // The commands that a commit has for one slot, and how they are run exactly once.
-import { Failure, isOutcomeUnknown } from "../../backend/failures.ts";
+import { Failure } from "../../backend/failures.ts";
 import { lua } from "../../backend/lua.ts";
 import { MARKER } from "../../keyspace/stored-names.ts";
 import { type Argument, type Encodable, encodeCommand } from "../../resp/frame.ts";
@@ -10,14 +10,11 @@ import { OwnScript } from "../../session/own-script.ts";
 import type { Hold } from "./hold.ts";
 import type { Call } from "./host.ts";
 import deniedLua from "./lua/denied.lua" with { type: "text" };
-import recordAndPartsLua from "./lua/record-and-parts.lua" with { type: "text" };
 import whenFullLua from "./lua/when-full.lua" with { type: "text" };
 import { Interrupted } from "./sending.ts";
 
 const whenFullWith = (SCRIPT: string): string => `#!lua flags=allow-oom\n${lua(whenFullLua, { MARKER, SCRIPT })}`;
 export const WHEN_FULL = whenFullWith("");
-/** With no shebang, a script may write to any slot of its node. */
-export const RECORD_AND_PARTS = lua(recordAndPartsLua, { MARKER });
 const DENIED = `#!lua flags=no-writes\n${lua(deniedLua, { MARKER })}`;
 /** Lua passes at most 8,000 values to a function. An even number, so that MSET's pairs stay whole. */
 const MOST_ARGUMENTS = 7000;
@@ -130,18 +127,6 @@ export async function write(
   if (!evenIfFull || !isFull(reply)) return orThrow(reply);
   const commands = whenFull(argumentsOf(command)[1], [command], options.protocol);
   return orThrow(orThrow(await hold.send(slot, { commands, ...options })).elements()[0]);
-}
-
-/**
- * Runs the HSET `entry` and stores the parts that it names, in one call. Sent side by side, a part could be stored
- * although its record was refused. False if the node refused any of it.
- */
-export async function storeWithParts(hold: Hold, home: number, entry: Argument[], parts: Argument[]): Promise<boolean> {
-  const [, key, ...fields] = entry;
-  const commands = [["EVAL", RECORD_AND_PARTS, 1, key, fields.length, ...fields, ...parts]];
-  const reply = await hold.send(home, { commands, settledOnly: true });
-  if (isOutcomeUnknown(reply)) orThrow(reply);
-  return !reply.isError;
 }
 
 /** For the only unit of a command or a transaction, which needs no record. Throws unless it has run. */

@@ -1,5 +1,6 @@
 // A cluster's primary, with as much of Redis 7 as the protocol meets. A reply is its RESP2 text.
-import { RECORD_AND_PARTS, WHEN_FULL } from "../../../src/atomic/protocol/units.ts";
+import { RECORD_AND_PARTS } from "../../../src/atomic/protocol/shares.ts";
+import { WHEN_FULL } from "../../../src/atomic/protocol/units.ts";
 import { slotOf } from "../../../src/backend/slot.ts";
 
 const OK = "+OK\r\n";
