@@ -5,6 +5,7 @@ import { readInfo } from "../../backend/control/info.ts";
 import { includesSlot } from "../../backend/slot.ts";
 import type { NodeView, ShardView } from "../../backend/topology.ts";
 import type { Settings } from "../../config/parameters.ts";
+import { splitStoredName } from "../../keyspace/stored-names.ts";
 import { type Entry, earliestStart, type Trace, traceName } from "./entry.ts";
 
 /** A node is asked for a few entries, and for more only if all of those are recent. */
@@ -15,6 +16,10 @@ const REMEMBERED_CLAIMS = 4096;
 /** Those whose node could not be asked get further tries, within these bounds. */
 const MOST_UNDECIDED = 4096;
 const UNDECIDED_MS = 60_000;
+/** A worker searches each late request for each. */
+const MOST_CLUES = 32;
+/** A node logs at least this much of a key behind its prefix. */
+const LONGEST_CLUE = 64;
 
 export interface Suspect extends Entry {
   trace: Trace;
@@ -44,6 +49,12 @@ async function loggedSince(node: Redis, since: number): Promise<Logged[]> {
 
 function claimOn({ id, runId }: NodeView, logged: Logged): string {
   return `${id} ${runId} ${logged.id}`;
+}
+
+/** The start of its first argument, as the client wrote it. A script's name and a cursor are the proxy's own. */
+function clueTo({ args: [name, first = ""] }: Logged): string {
+  if (/^(eval|fcall|scan)$/.test(traceName(name))) return "";
+  return (splitStoredName(first)?.key ?? first).slice(0, LONGEST_CLUE);
 }
 
 function isSubsequence(pattern: string[], words: string[]): boolean {
@@ -101,17 +112,18 @@ export class Confirmer {
     return Array.from(ran, ([suspect, cost]) => ({ ...suspect, cost }));
   }
 
-  /** Whether every entry since then has its sender. Not if a node cannot be asked. */
-  async wereQuick(since: number): Promise<boolean> {
+  /** See `cluesToSlow`. */
+  async cluesSince(since: number): Promise<string[]> {
     const nodes = this.backend.control.topology.shards.flatMap((shard) => [
       ...(shard.available ? [shard.primary] : []),
       ...this.#readersOf(shard),
     ]);
-    const wasQuick = async (node: NodeView): Promise<boolean> => {
+    const cluesOn = async (node: NodeView): Promise<string[]> => {
       const entries = await loggedSince(this.backend.control.connection(node), since);
-      return entries.every((logged) => this.#claimed.has(claimOn(node, logged)));
+      return entries.filter((logged) => !this.#claimed.has(claimOn(node, logged))).map(clueTo);
     };
-    return (await Promise.all(nodes.map((node) => wasQuick(node).catch(() => false)))).every(Boolean);
+    const clues = new Set((await Promise.all(nodes.map((node) => cluesOn(node).catch(() => [""])))).flat());
+    return clues.size > MOST_CLUES ? [""] : [...clues];
   }
 
   #readersOf({ replicas }: ShardView): NodeView[] {

@@ -38,8 +38,11 @@ export type Handover = Record<LogName, { length: number; candidates: Candidate[]
 export const handOver = new Topic<void, Handover>("logs.hand-over");
 /** Each of these is answered once all workers' candidates so far have been judged. */
 export const updateLogs = new Topic<void, void>("logs.update");
-/** Whether no node has a slow command that is still to be accounted for, from a time in milliseconds since the Unix epoch. */
-export const nodesWereQuick = new Topic<number, boolean>("logs.nodes-were-quick");
+/**
+ * For each slow command that a node has logged since a time in milliseconds since the Unix epoch, and that is still to be
+ * accounted for: a text that its client's request contains. The empty one stands for what cannot be told.
+ */
+export const cluesToSlow = new Topic<number, string[]>("logs.clues-to-slow");
 export const readLog = new Topic<{ name: LogName; count: number }, (Entry & { id: number })[]>("logs.read");
 export const countLog = new Topic<LogName, number>("logs.count");
 export const resetLog = new Topic<LogName, void>("logs.reset");

@@ -15,11 +15,11 @@ import { redacted } from "../secrets.ts";
 import { preciseNow } from "../wall-clock.ts";
 import {
   type Candidate,
+  cluesToSlow,
   type Entry,
   earliestStart,
   firstArguments,
   type Handover,
-  nodesWereQuick,
   shortArgument,
   updateLogs,
 } from "./entry.ts";
@@ -204,9 +204,11 @@ export class LogFeed {
   async #update(): Promise<void> {
     const { slow } = this.#notes;
     const { doubtful } = slow;
-    if (doubtful.length > FEW_NOTES && (await nodesWereQuick.askMain(earliestStart(doubtful)))) {
-      slow.drop(new Set(doubtful));
-      this.#quietUntil = turnMillis() + QUIET_GATHERING_MS;
+    if (doubtful.length > FEW_NOTES) {
+      const clues = await cluesToSlow.askMain(earliestStart(doubtful));
+      const cleared = doubtful.filter(({ bytes }) => !clues.some((clue) => bytes.includes(clue, 0, "latin1")));
+      slow.drop(new Set(cleared));
+      if (cleared.length === doubtful.length) this.#quietUntil = turnMillis() + QUIET_GATHERING_MS;
     }
     // Notes that came meanwhile have asked for an update of their own.
     if (!this.#gathering && LOG_NAMES.some((name) => !this.#notes[name].empty)) await updateLogs.askMain();

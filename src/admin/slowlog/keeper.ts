@@ -4,16 +4,7 @@ import { LOG_NAMES, type LogName } from "../../backend/node-limits.ts";
 import type { Settings } from "../../config/parameters.ts";
 import { sharedRun } from "../../threads/shared-run.ts";
 import { Confirmer, type Suspect } from "./confirm.ts";
-import {
-  type Candidate,
-  countLog,
-  type Entry,
-  handOver,
-  nodesWereQuick,
-  readLog,
-  resetLog,
-  updateLogs,
-} from "./entry.ts";
+import { type Candidate, cluesToSlow, countLog, type Entry, handOver, readLog, resetLog, updateLogs } from "./entry.ts";
 
 class Log {
   /** Oldest first. */
@@ -45,7 +36,7 @@ export function keepLogs(backend: { control: Control }, settings: Settings): voi
   });
   const updated = (name: LogName): Promise<Log> => update().then(() => logOf(name));
   updateLogs.serve(update);
-  nodesWereQuick.serve((since) => confirmer.wereQuick(since));
+  cluesToSlow.serve((since) => confirmer.cluesSince(since));
   readLog.serve(async ({ name, count }) => (await updated(name)).entries.toReversed().slice(0, count));
   countLog.serve(async (name) => (await updated(name)).entries.length);
   resetLog.serve(async (name) => {
