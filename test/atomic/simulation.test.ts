@@ -43,7 +43,7 @@ test.each(["fencing", "recovery"])("without %s, some history is one that no stan
 test.each([
   ["a gate that waits for a command does not hold it up after a rejoin", 91, ["gate link lost"], ["steps", "passing"]],
   [
-    "a record is found whose slot moves while a worker joins",
+    "a lost member's record is found after its slot has moved",
     13852,
     ["worker killed", "slot moved", "delay"],
     undefined,

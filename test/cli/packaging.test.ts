@@ -46,10 +46,12 @@ async function expectToServe(program, { emulator = [] } = {}) {
 
   const port = await freePort();
   await using proxy = new Program([...command, "--backend", backend.url, "--port", port, "--workers", 2], options);
-  using client = await until(() => {
+  const connected = () => {
     if (!proxy.running) throw new Error(proxy.log);
     return connect({ port }).catch(() => undefined);
-  });
+  };
+  // Under an emulator on a busy machine, the start can take half a minute.
+  using client = await until(connected, { timeout: 120_000 });
   await client.call("SET", "served-by", program);
   expect(await backend.call("GET", "served-by")).toBe(program);
   expect(await proxy.kill("SIGTERM")).toBe(0);

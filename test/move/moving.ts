@@ -44,7 +44,8 @@ export function writeUntilStopped(clients) {
         "EXEC",
       ]);
       expect(replies[4]).toEqual([count, count, expect.any(Number)]);
-      await client.pipeline([`SET login:${at}:${count} x`, `DEL login:${at}:${count - 1}`]);
+      const renewed = await client.pipeline([`SET login:${at}:${count} x`, `DEL login:${at}:${count - 1}`]);
+      expect(renewed).toEqual(["OK", Number(count > 1)]);
       await Bun.sleep(1);
     }
     return count;

@@ -83,8 +83,9 @@ describe.concurrent.if(FULL)("runbooks", () => {
       await upgrade(replicas[0]);
       await cluster.settle();
       await replicas[0].call("CLUSTER", "FAILOVER");
-      await cluster.promoted(index);
+      const { port } = await cluster.promoted(index);
       await cluster.settle();
+      await until(async () => (await proxy.call("INFO", "proxy")).includes(`:${port},role=primary`));
       await upgrade(replicas[0]);
     }
     await check();

@@ -38,7 +38,9 @@ interface Peer {
   silentMs: number;
   /** It is being fenced, or what it left is being looked for. */
   leaving: boolean;
-  gates: Map<number, { entry: Entry; home: number }>;
+  gates: Map<number, Entry>;
+  /** Where its gates could have records. Such a slot may have left the node since. */
+  homes: Set<number>;
 }
 
 /** This worker's gate, as far as it concerns one primary. */
@@ -192,9 +194,8 @@ export class Membership {
     if (peer === undefined || peer.leaving) return;
     peer.leaving = true;
     await this.fence((link) => link.member === name);
-    const homes = Array.from(peer.gates.values(), ({ home }) => home).filter((home) => home !== NO_HOME);
     // With no gate it may still have left records, which hold nobody up.
-    const searched = this.#gates.recovery.search(this, homes);
+    const searched = this.#gates.recovery.search(this, [...peer.homes]);
     if (peer.gates.size > 0) await searched;
     if (this.peers.get(name) === peer) this.#forget(name);
   }
@@ -276,14 +277,14 @@ export class Membership {
     return this.peers.getOrInsertComputed(name, () => {
       this.#gates.onCompany();
       for (const gate of this.#own) if (!gate.running) gate.awaited.add(name);
-      return { heardAt, silentMs: 0, leaving: false, gates: new Map() };
+      return { heardAt, silentMs: 0, leaving: false, gates: new Map(), homes: new Set() };
     });
   }
 
   #forget(name: string): void {
     const { gates } = this.peers.get(name) as Peer;
     this.peers.delete(name);
-    for (const { entry } of gates.values()) this.#gates.remove(entry);
+    for (const entry of gates.values()) this.#gates.remove(entry);
     for (const gate of [...this.#own]) if (gate.awaited.delete(name)) gate.onConfirmed();
     this.#meet(name);
     this.#gates.onCompany();
@@ -330,7 +331,7 @@ export class Membership {
       case "open": {
         const gate = peer.gates.get(message[1]);
         peer.gates.delete(message[1]);
-        return gate && this.#gates.remove(gate.entry);
+        return gate && this.#gates.remove(gate);
       }
       case "ping":
         if (message[1] === this.name) this.#say(["pong"]);
@@ -352,7 +353,7 @@ export class Membership {
   /** A gate that comes with a hello is in use already, so it is closed at once. */
   #close(from: string, peer: Peer, { time, claims, home, stepwise }: GateRequest, inUse: boolean): void {
     const gates = this.#gates;
-    const known = peer.gates.get(time)?.entry;
+    const known = peer.gates.get(time);
     if (known !== undefined) {
       known.closed ||= inUse;
       known.foundClosed ||= inUse;
@@ -374,7 +375,8 @@ export class Membership {
         this.#say(["confirm", from, time]);
       },
     };
-    peer.gates.set(time, { entry, home });
+    peer.gates.set(time, entry);
+    if (home !== NO_HOME) peer.homes.add(home);
     gates.add(entry);
     entry.onChange();
   }
